@@ -1,0 +1,20 @@
+"""Every private JAX import, and every difference between the supported JAX versions."""
+
+from typing import Any
+
+from jax._src import source_info_util
+from jax._src.dispatch import apply_primitive
+from jax._src.interpreters.partial_eval import dce_jaxpr
+from jax._src.state.indexing import NDIndexer
+
+__all__ = ["NDIndexer", "apply_primitive", "dce_jaxpr", "open_jaxpr", "source_line"]
+
+
+def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
+    """A jaxpr and its constants. Before 0.11 closed and open jaxprs are two classes."""
+    return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def source_line(eqn: Any) -> str:
+    """The file, line and function of the user's code that an equation came from."""
+    return source_info_util.summarize(eqn.source_info)

@@ -1,0 +1,28 @@
+"""Descriptions of the hardware that a plan is made for. Plain data, so any host can plan for any other."""
+
+import dataclasses
+
+import numpy as np
+
+CACHE_LINE = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Cpu:
+    """What planning needs to know of a CPU. Cache sizes are bytes per core."""
+
+    name: str
+    vector_bytes: int
+    registers: int
+    l1: int = 32 << 10
+    l2: int = 512 << 10
+    cores: int = 2
+
+    def lanes(self, dtype: np.dtype) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+SSE = Cpu("sse", vector_bytes=16, registers=16)
+AVX2 = Cpu("avx2", vector_bytes=32, registers=16)
+AVX512 = Cpu("avx512", vector_bytes=64, registers=32, l2=1 << 20)
+NEON = Cpu("neon", vector_bytes=16, registers=32, l1=64 << 10, l2=1 << 20)

@@ -1,0 +1,8 @@
+"""A small Pallas compiler for CPUs: a `pallas_call` becomes vector machine code behind an XLA FFI call.
+
+It translates and does not schedule. docs/compiler.md states the subset and the contract with kernels.
+"""
+
+from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings
+
+__all__ = ["Kernel", "Settings", "configure", "lower", "settings"]

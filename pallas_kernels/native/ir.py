@@ -1,0 +1,196 @@
+"""Writes the text of one LLVM function: SSA names, shared subexpressions, branches and loops."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+
+class Vec(NamedTuple):
+    """An LLVM operand: a vector of `width` elements, or a scalar when `width` is 1."""
+
+    name: str
+    element: str
+    width: int = 1
+
+    @property
+    def type(self) -> str:
+        return vector_type(self.element, self.width)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+
+def vector_type(element: str, width: int) -> str:
+    return element if width == 1 else f"<{width} x {element}>"
+
+
+def mangled(vec: Vec) -> str:
+    """The suffix that selects the overload of an intrinsic for the type of `vec`."""
+    element = {"half": "f16", "float": "f32", "double": "f64"}.get(vec.element, vec.element)
+    return element if vec.width == 1 else f"v{vec.width}{element}"
+
+
+def splat_constant(text: object, element: str, width: int = 1) -> Vec:
+    return Vec(str(text) if width == 1 else f"splat ({element} {text})", element, width)
+
+
+def vector_constant(texts: Sequence[object], element: str) -> Vec:
+    if len(texts) == 1:
+        return Vec(str(texts[0]), element)
+    return Vec("<" + ", ".join(f"{element} {text}" for text in texts) + ">", element, len(texts))
+
+
+Arm = Callable[[], Sequence[Vec]]
+
+
+class Builder:
+    """The body of a function. `lanes` is the number of elements in each full vector."""
+
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.lines: list[str] = ["entry:"]
+        self.globals: dict[str, str] = {}
+        self._block = "entry"
+        self._ids = itertools.count()
+        self._known: dict[str, str] = {}
+
+    def fresh(self) -> int:
+        return next(self._ids)
+
+    def do(self, instruction: str) -> None:
+        self.lines.append("  " + instruction)
+
+    def effect(self, instruction: str, element: str, width: int = 1) -> Vec:
+        """Emits an instruction whose result depends on memory."""
+        name = f"%v{self.fresh()}"
+        self.do(f"{name} = {instruction}")
+        return Vec(name, element, width)
+
+    def pure(self, instruction: str, element: str, width: int = 1) -> Vec:
+        """Emits an instruction, unless the same one already dominates this point."""
+        if instruction not in self._known:
+            self._known[instruction] = self.effect(instruction, element, width).name
+        return Vec(self._known[instruction], element, width)
+
+    def binary(self, opcode: str, x: Vec, y: Vec | int) -> Vec:
+        other = splat_constant(y, x.element, x.width) if isinstance(y, int) else y
+        element = "i1" if "cmp" in opcode else x.element
+        return self.pure(f"{opcode} {x}, {other.name}", element, x.width)
+
+    def cast(self, opcode: str, x: Vec, element: str) -> Vec:
+        return self.pure(f"{opcode} {x} to {vector_type(element, x.width)}", element, x.width)
+
+    def select(self, condition: Vec, yes: Vec, no: Vec) -> Vec:
+        return self.pure(f"select {condition}, {yes}, {no}", yes.element, yes.width)
+
+    def splat(self, scalar: Vec, width: int) -> Vec:
+        if width == 1 or not scalar.name.startswith("%"):
+            return splat_constant(scalar.name, scalar.element, width)
+        kind = vector_type(scalar.element, width)
+        first = self.pure(f"insertelement {kind} poison, {scalar}, i32 0", scalar.element, width)
+        return self.shuffle(first, None, [0] * width)
+
+    def shuffle(self, x: Vec, y: Vec | None, lanes: Sequence[int]) -> Vec:
+        """The given lanes of `x` followed by `y`. Lane -1 is left unspecified."""
+        if x.width == 1:
+            x = self.pure(f"bitcast {x} to <1 x {x.element}>", x.element)
+            operands = f"<1 x {x.element}> {x.name}, <1 x {x.element}> poison"
+        elif len(lanes) == 1:
+            source = x if y is None or lanes[0] < x.width else y
+            return self.pure(f"extractelement {source}, i32 {lanes[0] % x.width}", x.element)
+        else:
+            operands = f"{x}, {x.type} {y.name if y else 'poison'}"
+        mask = vector_constant(["poison" if lane < 0 else lane for lane in lanes], "i32")
+        return self.pure(f"shufflevector {operands}, {mask}", x.element, len(lanes))
+
+    def call(self, function: str, result: str, *arguments: Vec) -> str:
+        """Declares `function`, and returns the text of a call to it."""
+        self.globals[function] = f"declare {result} @{function}({', '.join(a.type for a in arguments)})"
+        return f"call {result} @{function}({', '.join(map(str, arguments))})"
+
+    def intrinsic(self, name: str, *arguments: Vec) -> Vec:
+        """Calls an intrinsic whose result has the type of its first argument."""
+        x = arguments[0]
+        return self.pure(self.call(f"llvm.{name}.{mangled(x)}", x.type, *arguments), x.element, x.width)
+
+    def fail_unless(self, condition: Vec, message: str) -> None:
+        """Returns `message` from the function where `condition` is false."""
+        name = f"message{self.fresh()}"
+        data = message.encode() + b"\0"
+        text = "".join(f"\\{byte:02x}" for byte in data)
+        self.globals[name] = f'@{name} = private constant [{len(data)} x i8] c"{text}"'
+        good, bad = self._label(), self._label()
+        self.do(f"br {condition}, label %{good}, label %{bad}")
+        self._start(bad)
+        self.do(f"ret ptr @{name}")
+        self._start(good)
+
+    def branch(self, condition: Vec, yes: Arm, no: Arm, *, likely: bool = False) -> list[Vec]:
+        """Runs one of two arms, and returns what it gives."""
+        labels, join = (self._label(), self._label()), self._label()
+        weights = ', !prof !{!"branch_weights", i32 30, i32 1}' if likely else ""
+        self.do(f"br {condition}, label %{labels[0]}, label %{labels[1]}{weights}")
+        ends = []
+        for label, arm in zip(labels, (yes, no), strict=True):
+            self._start(label)
+            with self._scope():
+                ends.append((arm(), self._block))
+            self.do(f"br label %{join}")
+        self._start(join)
+        (firsts, first_block), (seconds, second_block) = ends
+        return [
+            self.effect(
+                f"phi {x.type} [{x.name}, %{first_block}], [{y.name}, %{second_block}]", x.element, x.width
+            )
+            for x, y in zip(firsts, seconds, strict=True)
+        ]
+
+    def loop(
+        self,
+        initial: Sequence[Vec],
+        condition: Callable[[list[Vec]], Vec],
+        body: Callable[[list[Vec]], Sequence[Vec]],
+    ) -> list[Vec]:
+        """A while loop whose state lives in phi nodes, and so in registers."""
+        before, head, inside, after = self._block, self._label(), self._label(), self._label()
+        self.do(f"br label %{head}")
+        self._start(head)
+        state = [x._replace(name=f"%v{self.fresh()}") for x in initial]
+        phis_at = len(self.lines)
+        self.do(f"br {condition(state)}, label %{inside}, label %{after}")
+        self._start(inside)
+        with self._scope():
+            following = body(state)
+        self.do(f"br label %{head}")
+        self.lines[phis_at:phis_at] = [
+            f"  {phi.name} = phi {phi.type} [{first.name}, %{before}], [{then.name}, %{self._block}]"
+            for phi, first, then in zip(state, initial, following, strict=True)
+        ]
+        self._start(after)
+        return state
+
+    def repeat(
+        self, count: int, initial: Sequence[Vec], body: Callable[[Vec, list[Vec]], Sequence[Vec]]
+    ) -> list[Vec]:
+        """Runs `body(index, state)` `count` times, with a 64-bit index."""
+        return self.loop(
+            [Vec("0", "i64"), *initial],
+            lambda state: self.binary("icmp slt", state[0], count),
+            lambda state: [self.binary("add nsw", state[0], 1), *body(state[0], state[1:])],
+        )[1:]
+
+    def _label(self) -> str:
+        return f"b{self.fresh()}"
+
+    def _start(self, label: str) -> None:
+        self.lines.append(f"{label}:")
+        self._block = label
+
+    @contextlib.contextmanager
+    def _scope(self) -> Iterator[None]:
+        """Forgets on exit what was computed inside, since it does not dominate what follows."""
+        outside = len(self._known)
+        yield
+        while len(self._known) > outside:
+            self._known.popitem()

@@ -1,0 +1,137 @@
+"""Turns a traced `pallas_call` into an LLVM module.
+
+A program is one point of the parallel grid axes; it loops over the sequential ones. The module exports
+`handler`, the XLA FFI entry point, which hands the programs to the runtime's `launch`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from jax.experimental import pallas as pl
+
+from pallas_kernels.device import CACHE_LINE
+from pallas_kernels.errors import CompileError
+from pallas_kernels.native import translate
+from pallas_kernels.native.affine import Affine
+from pallas_kernels.native.ir import Builder, Vec
+from pallas_kernels.native.memory import Ref, Selection
+from pallas_kernels.native.values import I32, Value
+
+# Waking a worker costs about as much as this many FLOPs, or a tenth as many bytes of traffic.
+_WORTH_A_WORKER = 1_500_000
+_FLOPS_PER_BYTE = 10
+
+
+def module(call: dict[str, Any], semantics: Sequence[str], lanes: int, checked: bool) -> str:
+    """The IR for the parameters `call` of a `pallas_call` equation."""
+    mapping = call["grid_mapping"]
+    _check_supported(call, semantics)
+    arrays = [block.array_aval for block in mapping.block_mappings]
+    scratch = [var.aval for var in call["jaxpr"].invars[len(arrays) :]]
+    parallel = [axis for axis, kind in enumerate(semantics) if kind == "parallel"]
+    programs = math.prod(mapping.grid[axis] for axis in parallel) if all(mapping.grid) else 0
+
+    b = Builder(lanes)
+    pointers = [Vec(f"%p{i}", "ptr") for i in range(len(arrays) + len(scratch))]
+    refs = [Ref.whole(a.dtype, a.shape, p, checked) for a, p in zip(arrays + scratch, pointers, strict=True)]
+    _body(b, call, parallel, refs)
+
+    starts = np.cumsum([0] + [-(-_bytes(s) // CACHE_LINE) * CACHE_LINE for s in scratch]).tolist()
+    entry = Builder(lanes)
+    slots = [entry.pure(f"getelementptr ptr, ptr %buffers, i64 {i}", "ptr") for i in range(len(arrays))]
+    arguments = [entry.effect(f"load ptr, {slot}", "ptr") for slot in slots]
+    arguments += [entry.pure(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr") for start in starts[:-1]]
+    index = _shuffled(entry, programs) if checked else Vec("%index", "i64")
+    error = entry.effect(f"call ptr @body({', '.join(map(str, [*arguments, index]))})", "ptr")
+    entry.do(f"ret {error}")
+
+    cost = call["cost_estimate"] or pl.CostEstimate(0, 0, sum(map(_bytes, arrays)))
+    work = cost.flops + _FLOPS_PER_BYTE * cost.bytes_accessed
+    workers = programs if checked else min(programs, 1 + work // _WORTH_A_WORKER)
+    attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+    return "\n".join(
+        [
+            *b.globals.values(),
+            "declare ptr @launch(ptr, ptr, i64, i64, i64, i1)",
+            f"define internal ptr @body({', '.join(f'ptr noalias {p.name}' for p in pointers)}, i64 %index)",
+            f"    noinline {attributes} {{",
+            *b.lines,
+            "}",
+            "define internal ptr @program(ptr %buffers, ptr %scratch, i64 %index) nounwind {",
+            *entry.lines,
+            "}",
+            "define ptr @handler(ptr %frame) nounwind {",
+            f"  %error = call ptr @launch(ptr %frame, ptr @program, i64 {programs}, i64 {workers},",
+            f"      i64 {starts[-1]}, i1 {int(checked)})",
+            "  ret ptr %error",
+            "}",
+        ]
+    )
+
+
+def _bytes(aval: Any) -> int:
+    return math.prod(aval.shape) * aval.dtype.itemsize
+
+
+def _check_supported(call: dict[str, Any], semantics: Sequence[str]) -> None:
+    mapping = call["grid_mapping"]
+    if mapping.num_dynamic_grid_bounds or mapping.num_index_operands or call["input_output_aliases"]:
+        raise CompileError("dynamic grids, scalar prefetch and aliased outputs are not supported")
+    if len(semantics) != len(mapping.grid) or not set(semantics) <= {"parallel", "sequential"}:
+        raise CompileError(
+            f"declare each axis of the grid {mapping.grid} parallel or sequential: {semantics}"
+        )
+    for shape in [mapping.grid, *(block.array_aval.shape for block in mapping.block_mappings)]:
+        if max(shape, default=0) >= 2**31:
+            raise CompileError(f"indices are int32, so every axis must be shorter than 2^31, unlike {shape}")
+
+
+def _shuffled(b: Builder, programs: int) -> Vec:
+    """A permutation of the program index that runs backwards, in large steps."""
+    step = next(s for s in range(programs * 5 // 8, 2 * programs + 2) if math.gcd(s, programs) == 1)
+    scaled = b.binary("mul", b.binary("add", Vec("%index", "i64"), 1), step)
+    return b.binary("urem", scaled, max(programs, 1))
+
+
+def _body(b: Builder, call: dict[str, Any], parallel: list[int], refs: list[Ref]) -> None:
+    grid, blocks = call["grid_mapping"].grid, call["grid_mapping"].block_mappings
+    sequential = [axis for axis in range(len(grid)) if axis not in parallel]
+
+    def unravel(index: Vec, axes: list[int]) -> dict[int, Value]:
+        ids = {}
+        for axis in reversed(axes):
+            size = max(grid[axis], 1)
+            vec = b.cast("trunc", b.binary("urem", index, size), "i32")
+            ids[axis] = Value(I32, (), [vec], affine=Affine.unknown(b, vec, (0, size - 1)))
+            index = b.binary("udiv", index, size)
+        return ids
+
+    outer = unravel(Vec("%index", "i64"), parallel)
+
+    def step(index: Vec, _: list[Vec]) -> list[Vec]:
+        ids = outer | unravel(index, sequential)
+        context = translate.Context(b, grid, [ids[axis] for axis in range(len(grid))])
+        views = [_block(context, ref, block) for ref, block in zip(refs, blocks, strict=False)]
+        translate.evaluate(context, call["jaxpr"], *views, *refs[len(blocks) :])
+        return []
+
+    b.repeat(math.prod(grid[axis] for axis in sequential), [], step)
+    b.do("ret ptr null")
+
+
+def _block(context: translate.Context, array: Ref, mapping: Any) -> Ref:
+    indices = translate.evaluate(context, mapping.index_map_jaxpr, *context.program_ids)
+    selections = []
+    for dim, value in zip(mapping.block_shape, indices, strict=True):
+        index = value.index(context.b)
+        if isinstance(dim, pl.Squeezed):
+            selections.append(Selection(index))
+        elif isinstance(dim, pl.Blocked):
+            selections.append(Selection(index * dim.block_size, dim.block_size))
+        elif isinstance(dim, pl.Element):
+            selections.append(Selection(index + -dim.padding[0], dim.block_size))
+        else:
+            raise CompileError(f"the block dimension {dim} is not supported")
+    return array.block(selections)

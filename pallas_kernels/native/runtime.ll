@@ -1,0 +1,325 @@
+; The run-time half of every kernel: it reads XLA's call frame and runs the programs on XLA's thread pool.
+;
+; The caller and the workers claim programs from one counter. The caller waits only for programs that were
+; claimed, so a busy pool cannot deadlock it. A worker may start after the call has returned, so the job is
+; reference-counted, and a worker that claims nothing touches nothing else.
+
+; From xla/ffi/api/c_api.h.
+%Version = type { i64, ptr, i32, i32 }            ; size, extension, major, minor
+%Api = type { i64, ptr, %Version, ptr, [13 x ptr] } ; functions: 0 Error_Create, 2 Error_Destroy,
+                                                  ;   11 ThreadPool_Schedule, 12 ThreadPool_NumThreads
+%List = type { i64, ptr, i64, ptr, ptr }          ; size, extension, count, types, buffers
+%Frame = type { i64, ptr, ptr, ptr, i32, %List, %List } ; size, extension, api, context, stage, args, rets
+%Buffer = type { i64, ptr, i32, ptr, i64, ptr }   ; size, extension, dtype, data, rank, dims
+%Extension = type { i64, i32, ptr, ptr }          ; size, type, next, metadata
+%Metadata = type { i64, %Version, i32 }           ; size, version, traits
+%Arguments = type { i64, ptr, ptr, ptr, ptr }     ; size, extension, then up to three fields
+
+; 0 references, 1 next program, 2 finished programs, 3 error, 4 program, 5 buffers, 6 programs,
+; 7 scratch bytes, 8 checked
+%Job = type { i64, i64, i64, ptr, ptr, ptr, i64, i64, i1 }
+
+@scratch_key = internal global i64 0
+@no_memory = private constant [33 x i8] c"no memory for a kernel's scratch\00"
+; The element size of each XLA_FFI_DataType up to BF16.
+@element_bytes = private constant [17 x i8] c"\00\01\01\02\04\08\01\02\04\08\02\04\08\00\00\08\02"
+
+declare ptr @malloc(i64)
+declare ptr @aligned_alloc(i64, i64)
+declare void @free(ptr)
+declare ptr @memset(ptr, i32, i64)
+declare i32 @sched_yield()
+declare i32 @pthread_key_create(ptr, ptr)
+declare ptr @pthread_getspecific(i64)
+declare i32 @pthread_setspecific(i64, ptr)
+declare i64 @llvm.smin.i64(i64, i64)
+
+define i32 @initialize() nounwind {
+  %status = call i32 @pthread_key_create(ptr @scratch_key, ptr @free)
+  ret i32 %status
+}
+
+; This thread's scratch, or null. It is kept between calls, since fresh pages would fault every time.
+; `bytes` is a multiple of 64, and the first cache line holds the capacity.
+define internal ptr @thread_scratch(i64 %bytes) nounwind {
+entry:
+  %key = load i64, ptr @scratch_key
+  %old = call ptr @pthread_getspecific(i64 %key)
+  %none = icmp eq ptr %old, null
+  br i1 %none, label %grow, label %measure
+measure:
+  %capacity = load i64, ptr %old
+  %fits = icmp uge i64 %capacity, %bytes
+  br i1 %fits, label %done, label %grow
+grow:
+  call void @free(ptr %old)
+  %total = add i64 %bytes, 64
+  %new = call ptr @aligned_alloc(i64 64, i64 %total)
+  call i32 @pthread_setspecific(i64 %key, ptr %new)
+  %failed = icmp eq ptr %new, null
+  br i1 %failed, label %fail, label %record
+record:
+  store i64 %bytes, ptr %new
+  br label %done
+done:
+  %block = phi ptr [%old, %measure], [%new, %record]
+  %scratch = getelementptr i8, ptr %block, i64 64
+  ret ptr %scratch
+fail:
+  ret ptr null
+}
+
+; Runs one program, and returns its error message or null.
+define internal ptr @run(ptr %job, i64 %index) nounwind {
+entry:
+  %bytes.at = getelementptr %Job, ptr %job, i32 0, i32 7
+  %bytes = load i64, ptr %bytes.at
+  %scratch = call ptr @thread_scratch(i64 %bytes)
+  %failed = icmp eq ptr %scratch, null
+  br i1 %failed, label %fail, label %ready
+ready:
+  %checked.at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %checked = load i1, ptr %checked.at
+  br i1 %checked, label %poison, label %call
+poison:
+  call ptr @memset(ptr %scratch, i32 255, i64 %bytes)
+  br label %call
+call:
+  %program.at = getelementptr %Job, ptr %job, i32 0, i32 4
+  %program = load ptr, ptr %program.at
+  %buffers.at = getelementptr %Job, ptr %job, i32 0, i32 5
+  %buffers = load ptr, ptr %buffers.at
+  %error = call ptr %program(ptr %buffers, ptr %scratch, i64 %index)
+  ret ptr %error
+fail:
+  ret ptr @no_memory
+}
+
+define internal void @drain(ptr %job) nounwind {
+entry:
+  %next.at = getelementptr %Job, ptr %job, i32 0, i32 1
+  %finished.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  %error.at = getelementptr %Job, ptr %job, i32 0, i32 3
+  %programs.at = getelementptr %Job, ptr %job, i32 0, i32 6
+  %programs = load i64, ptr %programs.at
+  br label %claim
+claim:
+  %index = atomicrmw add ptr %next.at, i64 1 monotonic
+  %claimed = icmp slt i64 %index, %programs
+  br i1 %claimed, label %work, label %exit
+work:
+  %error = call ptr @run(ptr %job, i64 %index)
+  %good = icmp eq ptr %error, null
+  br i1 %good, label %finish, label %report
+report:
+  store atomic ptr %error, ptr %error.at monotonic, align 8
+  br label %finish
+finish:
+  atomicrmw add ptr %finished.at, i64 1 release
+  br label %claim
+exit:
+  ret void
+}
+
+define internal void @release(ptr %job) nounwind {
+entry:
+  %before = atomicrmw sub ptr %job, i64 1 acq_rel
+  %last = icmp eq i64 %before, 1
+  br i1 %last, label %destroy, label %exit
+destroy:
+  call void @free(ptr %job)
+  br label %exit
+exit:
+  ret void
+}
+
+define internal void @worker(ptr %job) nounwind {
+  call void @drain(ptr %job)
+  call void @release(ptr %job)
+  ret void
+}
+
+; Calls function `number` of XLA's API on an argument struct of `size` bytes.
+define internal ptr @api(ptr %frame, i32 %number, i64 %size, ptr %a, ptr %b, ptr %c) nounwind {
+  %arguments = alloca %Arguments
+  %with.size = insertvalue %Arguments zeroinitializer, i64 %size, 0
+  %with.a = insertvalue %Arguments %with.size, ptr %a, 2
+  %with.b = insertvalue %Arguments %with.a, ptr %b, 3
+  %with.c = insertvalue %Arguments %with.b, ptr %c, 4
+  store %Arguments %with.c, ptr %arguments
+  %api.at = getelementptr %Frame, ptr %frame, i32 0, i32 2
+  %api = load ptr, ptr %api.at
+  %function.at = getelementptr %Api, ptr %api, i32 0, i32 4, i32 %number
+  %function = load ptr, ptr %function.at
+  %error = call ptr %function(ptr %arguments)
+  ret ptr %error
+}
+
+define internal ptr @internal_error(ptr %frame, ptr %message) nounwind {
+  %error = call ptr @api(ptr %frame, i32 0, i64 28, ptr %message, ptr inttoptr (i64 13 to ptr), ptr null)
+  ret ptr %error
+}
+
+; Offers the job to the pool, for up to `workers` threads with the caller. Without a pool the caller works alone.
+define internal void @offer(ptr %frame, ptr %job, i64 %workers) nounwind {
+entry:
+  %threads.at = alloca i64
+  %context.at = getelementptr %Frame, ptr %frame, i32 0, i32 3
+  %context = load ptr, ptr %context.at
+  %alone = icmp sle i64 %workers, 1
+  br i1 %alone, label %exit, label %ask
+ask:
+  %no.pool = call ptr @api(ptr %frame, i32 12, i64 32, ptr %context, ptr %threads.at, ptr null)
+  %pool = icmp eq ptr %no.pool, null
+  br i1 %pool, label %count, label %discard
+count:
+  %threads = load i64, ptr %threads.at
+  %wanted = call i64 @llvm.smin.i64(i64 %threads, i64 %workers)
+  br label %head
+head:
+  %started = phi i64 [1, %count], [%more, %schedule]
+  %short = icmp slt i64 %started, %wanted
+  br i1 %short, label %schedule, label %exit
+schedule:
+  atomicrmw add ptr %job, i64 1 monotonic
+  %refusal = call ptr @api(ptr %frame, i32 11, i64 40, ptr %context, ptr @worker, ptr %job)
+  %more = add i64 %started, 1
+  %taken = icmp eq ptr %refusal, null
+  br i1 %taken, label %head, label %refused
+refused:
+  call void @release(ptr %job)
+  br label %discard
+discard:
+  %error = phi ptr [%no.pool, %ask], [%refusal, %refused]
+  call ptr @api(ptr %frame, i32 2, i64 24, ptr %error, ptr null, ptr null)
+  br label %exit
+exit:
+  ret void
+}
+
+define internal i64 @buffer_bytes(ptr %buffer) nounwind {
+entry:
+  %fields = load %Buffer, ptr %buffer
+  %dtype = extractvalue %Buffer %fields, 2
+  %rank = extractvalue %Buffer %fields, 4
+  %dims = extractvalue %Buffer %fields, 5
+  %element.at = getelementptr i8, ptr @element_bytes, i32 %dtype
+  %element.8 = load i8, ptr %element.at
+  %element = zext i8 %element.8 to i64
+  br label %head
+head:
+  %axis = phi i64 [0, %entry], [%following, %multiply]
+  %bytes = phi i64 [%element, %entry], [%product, %multiply]
+  %more = icmp slt i64 %axis, %rank
+  br i1 %more, label %multiply, label %exit
+multiply:
+  %size.at = getelementptr i64, ptr %dims, i64 %axis
+  %size = load i64, ptr %size.at
+  %product = mul i64 %bytes, %size
+  %following = add i64 %axis, 1
+  br label %head
+exit:
+  ret i64 %bytes
+}
+
+; Copies the data pointers of a list of buffers to `out`, and fills the buffers with NaN if `poison`.
+define internal void @collect(%List %list, ptr %out, i1 %poison) nounwind {
+entry:
+  %count = extractvalue %List %list, 2
+  %buffers = extractvalue %List %list, 4
+  br label %head
+head:
+  %i = phi i64 [0, %entry], [%following, %copy], [%following, %fill]
+  %more = icmp slt i64 %i, %count
+  br i1 %more, label %copy, label %exit
+copy:
+  %buffer.at = getelementptr ptr, ptr %buffers, i64 %i
+  %buffer = load ptr, ptr %buffer.at
+  %data.at = getelementptr %Buffer, ptr %buffer, i32 0, i32 3
+  %data = load ptr, ptr %data.at
+  %out.at = getelementptr ptr, ptr %out, i64 %i
+  store ptr %data, ptr %out.at
+  %following = add i64 %i, 1
+  br i1 %poison, label %fill, label %head
+fill:
+  %bytes = call i64 @buffer_bytes(ptr %buffer)
+  call ptr @memset(ptr %data, i32 255, i64 %bytes)
+  br label %head
+exit:
+  ret void
+}
+
+; Answers XLA's query for the handler's metadata, if the frame is one.
+define internal i1 @describe(ptr %frame) nounwind {
+entry:
+  %extension.at = getelementptr %Frame, ptr %frame, i32 0, i32 1
+  %extension = load ptr, ptr %extension.at
+  %plain = icmp eq ptr %extension, null
+  br i1 %plain, label %no, label %inspect
+inspect:
+  %type.at = getelementptr %Extension, ptr %extension, i32 0, i32 1
+  %type = load i32, ptr %type.at
+  %query = icmp eq i32 %type, 1
+  br i1 %query, label %answer, label %no
+answer:
+  %metadata.at = getelementptr %Extension, ptr %extension, i32 0, i32 3
+  %metadata = load ptr, ptr %metadata.at
+  %version.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 1
+  store %Version { i64 24, ptr null, i32 0, i32 3 }, ptr %version.at
+  %traits.at = getelementptr %Metadata, ptr %metadata, i32 0, i32 2
+  store i32 0, ptr %traits.at
+  ret i1 true
+no:
+  ret i1 false
+}
+
+define ptr @launch(ptr %frame, ptr %program, i64 %programs, i64 %workers, i64 %scratch, i1 %checked) nounwind {
+entry:
+  %described = call i1 @describe(ptr %frame)
+  br i1 %described, label %succeed, label %allocate
+allocate:
+  %job = call ptr @malloc(i64 72)
+  %failed = icmp eq ptr %job, null
+  br i1 %failed, label %fail, label %start
+start:
+  %fields = load %Frame, ptr %frame
+  %inputs = extractvalue %Frame %fields, 5
+  %outputs = extractvalue %Frame %fields, 6
+  %input.count = extractvalue %List %inputs, 2
+  %output.count = extractvalue %List %outputs, 2
+  %count = add i64 %input.count, %output.count
+  %buffers = alloca ptr, i64 %count
+  %results = getelementptr ptr, ptr %buffers, i64 %input.count
+  call void @collect(%List %inputs, ptr %buffers, i1 false)
+  call void @collect(%List %outputs, ptr %results, i1 %checked)
+  %job.4 = insertvalue %Job { i64 1, i64 0, i64 0, ptr null, ptr null, ptr null, i64 0, i64 0, i1 0 },
+      ptr %program, 4
+  %job.5 = insertvalue %Job %job.4, ptr %buffers, 5
+  %job.6 = insertvalue %Job %job.5, i64 %programs, 6
+  %job.7 = insertvalue %Job %job.6, i64 %scratch, 7
+  %job.8 = insertvalue %Job %job.7, i1 %checked, 8
+  store %Job %job.8, ptr %job
+  call void @offer(ptr %frame, ptr %job, i64 %workers)
+  call void @drain(ptr %job)
+  %finished.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  br label %wait
+wait:
+  %finished = load atomic i64, ptr %finished.at acquire, align 8
+  %complete = icmp eq i64 %finished, %programs
+  br i1 %complete, label %finish, label %yield
+yield:
+  call i32 @sched_yield()
+  br label %wait
+finish:
+  %error.at = getelementptr %Job, ptr %job, i32 0, i32 3
+  %reported = load atomic ptr, ptr %error.at monotonic, align 8
+  call void @release(ptr %job)
+  %good = icmp eq ptr %reported, null
+  br i1 %good, label %succeed, label %fail
+fail:
+  %message = phi ptr [@no_memory, %allocate], [%reported, %finish]
+  %error = call ptr @internal_error(ptr %frame, ptr %message)
+  ret ptr %error
+succeed:
+  ret ptr null
+}

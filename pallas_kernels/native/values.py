@@ -1,0 +1,192 @@
+"""A JAX array inside a kernel, held as LLVM vectors.
+
+In the standard layout each row (the last axis) is cut into vectors of `Builder.lanes` elements, whatever the
+dtype, so that operands of different dtypes line up. Reshapes, transposes, slices and broadcasts emit nothing:
+they permute a map from elements to lanes, and a chain of them becomes one shuffle network when it is used.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.errors import CompileError
+from pallas_kernels.native.affine import Affine
+from pallas_kernels.native.ir import Builder, Vec, splat_constant, vector_constant
+
+BF16, F16, F32, F64 = (np.dtype(t) for t in (jnp.bfloat16, np.float16, np.float32, np.float64))
+BOOL, I32 = np.dtype(bool), np.dtype(np.int32)
+
+# A value is unrolled into instructions, so a large one would take minutes to compile.
+MAX_VECTORS = 4096
+_SLOTS = 256  # A place is `part * _SLOTS + lane`.
+
+Lane = tuple[Vec, int]
+
+
+def element_type(dtype: np.dtype) -> str:
+    """The LLVM type of one element. bf16 travels as its bits, since LLVM would call a library to round it."""
+    named = {BOOL: "i1", BF16: "i16", F16: "half", F32: "float", F64: "double"}
+    if dtype in named:
+        return named[dtype]
+    if dtype.kind in "iu":
+        return f"i{8 * dtype.itemsize}"
+    raise CompileError(f"the dtype {dtype} is not supported")
+
+
+def is_float(dtype: np.dtype) -> bool:
+    return dtype in (BF16, F16, F32, F64)
+
+
+def literal(number: object, dtype: np.dtype) -> str:
+    array = np.asarray(number).astype(dtype)
+    if dtype == F16:
+        return f"0xH{int(array.view(np.uint16)):04X}"
+    if dtype in (F32, F64):
+        return f"0x{int(array.astype(F64).view(np.uint64)):016X}"
+    return str(int(array.view(np.uint16) if dtype == BF16 else array))
+
+
+def filled(number: object, dtype: np.dtype, width: int = 1) -> Vec:
+    return splat_constant(literal(number, dtype), element_type(dtype), width)
+
+
+def row_widths(shape: Sequence[int], lanes: int) -> list[int]:
+    """The widths of the vectors that hold one row of `shape`."""
+    full, tail = divmod(shape[-1] if shape else 1, lanes)
+    if math.prod(shape[:-1]) * (full + bool(tail)) > MAX_VECTORS:
+        raise CompileError(
+            f"a value of shape {tuple(shape)} takes more than {MAX_VECTORS} vectors; loop over it"
+        )
+    return [lanes] * full + [tail] * bool(tail)
+
+
+@dataclasses.dataclass(frozen=True)
+class Value:
+    """`places` maps each element to a lane of `parts`; None means the standard layout."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    parts: Sequence[Vec]
+    places: np.ndarray | None = None
+    affine: Affine | None = None
+
+    def located(self) -> np.ndarray:
+        return _consecutive(self.parts).reshape(self.shape) if self.places is None else self.places
+
+    def moved(self, move: Callable[[np.ndarray], np.ndarray]) -> Value:
+        """The result of `move`, a NumPy function that only rearranges elements."""
+        places = np.asarray(move(self.located()))
+        return Value(self.dtype, places.shape, self.parts, places)
+
+    def broadcast(self, shape: tuple[int, ...]) -> Value:
+        return self if shape == self.shape else self.moved(lambda places: np.broadcast_to(places, shape))
+
+    def vectors(self, b: Builder) -> list[Vec]:
+        """The vectors of the standard layout."""
+        if self.places is None:
+            return list(self.parts)
+        widths = row_widths(self.shape, b.lanes) * math.prod(self.shape[:-1])
+        if len(self.parts) == 1 == self.parts[0].width:
+            return [b.splat(self.parts[0], width) for width in widths]
+        lanes = iter([(self.parts[p // _SLOTS], p % _SLOTS) for p in self.places.ravel().tolist()])
+        return _gather(b, [[next(lanes) for _ in range(width)] for width in widths])
+
+    def index(self, b: Builder) -> Affine:
+        """A scalar as an index."""
+        if self.affine is not None:
+            return self.affine
+        if self.dtype != I32 or self.shape:
+            raise CompileError(f"an index must be an int32 scalar, not {self.dtype}{list(self.shape)}")
+        return Affine.unknown(b, self.vectors(b)[0])
+
+
+def _consecutive(parts: Sequence[Vec]) -> np.ndarray:
+    return np.array([i * _SLOTS + lane for i, part in enumerate(parts) for lane in range(part.width)], int)
+
+
+def from_pieces(dtype: np.dtype, shape: tuple[int, ...], parts: Sequence[Vec]) -> Value:
+    """The value whose elements, in row-major order, fill `parts` of any widths."""
+    return Value(dtype, shape, parts, _consecutive(parts).reshape(shape))
+
+
+def from_vectors(b: Builder, dtype: np.dtype, shape: tuple[int, ...], parts: Sequence[Vec]) -> Value:
+    is_index = dtype == I32 and not shape
+    return Value(dtype, shape, parts, affine=Affine.unknown(b, parts[0]) if is_index else None)
+
+
+def constant(b: Builder, array: np.ndarray) -> Value:
+    if not array.shape:
+        # Under x64 the literal in an index map is an int64.
+        affine = Affine(int(array)) if array.dtype.kind == "i" else None
+        return Value(array.dtype, (), [filled(array, array.dtype)], affine=affine)
+    widths = row_widths(array.shape, b.lanes) * math.prod(array.shape[:-1])
+    texts = iter([literal(number, array.dtype) for number in array.ravel()])
+    parts = [vector_constant([next(texts) for _ in range(w)], element_type(array.dtype)) for w in widths]
+    return Value(array.dtype, array.shape, parts)
+
+
+def joined(values: Sequence[Value], join: Callable[[list[np.ndarray]], np.ndarray]) -> Value:
+    """The result of `join`, a NumPy function that only rearranges the elements of several arrays."""
+    parts: list[Vec] = []
+    located = []
+    for value in values:
+        located.append(value.located() + len(parts) * _SLOTS)
+        parts += value.parts
+    places = join(located)
+    return Value(values[0].dtype, places.shape, parts, places)
+
+
+def _gather(b: Builder, wanted: list[list[Lane]]) -> list[Vec]:
+    """One vector for each list of lanes. Those that draw on the same sources share their shuffles."""
+    groups: dict[tuple[Vec, ...], list[int]] = {}
+    for i, lanes in enumerate(wanted):
+        groups.setdefault(tuple(dict.fromkeys(vec for vec, _ in lanes)), []).append(i)
+    results = {}
+    for sources, members in groups.items():
+        results.update(zip(members, _network(b, sources, [wanted[i] for i in members]), strict=True))
+    return [results[i] for i in range(len(wanted))]
+
+
+def _network(b: Builder, sources: Sequence[Vec], wanted: list[list[Lane]]) -> list[Vec]:
+    """Merges the sources in pairs, once for each half of the results: a transpose takes n log n shuffles."""
+    if len(sources) <= 2:
+        return [_pick(b, lanes) for lanes in wanted]
+    middle = (len(sources) + 1) // 2
+    results = []
+    cut = (len(wanted) + 1) // 2
+    for side, half in enumerate(filter(None, (wanted[:cut], wanted[cut:]))):
+        needed = dict.fromkeys(lane for lanes in half for lane in lanes)
+        moved: dict[Lane, Lane] = {}
+        for pair in zip(sources[:middle], sources[middle:], strict=False):
+            # Lanes of one source stay put and the other's fill the gaps: the cheap shuffles on x86.
+            staying, moving = (sorted(x for x in needed if x[0] == pair[s]) for s in (side, 1 - side))
+            slots: list[Lane | None] = [None] * max(pair[0].width, pair[1].width, len(staying + moving))
+            for lane in staying:
+                slots[lane[1]] = lane
+            for lane in moving:
+                slots[slots.index(None)] = lane
+            merged = _pick(b, slots)
+            moved.update({lane: (merged, i) for i, lane in enumerate(slots) if lane})
+        results += _gather(b, [[moved.get(lane, lane) for lane in lanes] for lanes in half])
+    return results
+
+
+def _pick(b: Builder, lanes: Sequence[Lane | None]) -> Vec:
+    """One shuffle of at most two vectors."""
+    sources = list(dict.fromkeys(lane[0] for lane in lanes if lane))
+    width = max(source.width for source in sources)
+    mask = [sources.index(lane[0]) * width + lane[1] if lane else -1 for lane in lanes]
+    if len(sources) == 1:
+        return sources[0] if mask == list(range(width)) else b.shuffle(sources[0], None, mask)
+    if width == 1:
+        width, mask = 2, [max(2 * lane, -1) for lane in mask]
+    x, y = (
+        s if s.width == width else b.shuffle(s, None, [*range(s.width)] + [-1] * (width - s.width))
+        for s in sources
+    )
+    return b.shuffle(x, y, mask)
