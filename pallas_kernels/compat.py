@@ -4,10 +4,10 @@ from typing import Any
 
 from jax._src import source_info_util
 from jax._src.dispatch import apply_primitive
-from jax._src.interpreters.partial_eval import dce_jaxpr
+from jax._src.lax.lax import canonicalize_precision
 from jax._src.state.indexing import NDIndexer
 
-__all__ = ["NDIndexer", "apply_primitive", "dce_jaxpr", "open_jaxpr", "source_line"]
+__all__ = ["NDIndexer", "apply_primitive", "canonicalize_precision", "open_jaxpr", "source_line"]
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:

@@ -1,0 +1,51 @@
+"""A Pallas kernel with its grid and blocks, ready to be compiled or interpreted."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import native
+from pallas_kernels.problems import Array
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    name: str
+    kernel: Callable[..., None]
+    grid: tuple[int, ...]
+    semantics: Sequence[str]
+    inputs: Sequence[tuple[Array, pl.BlockSpec]]
+    outputs: Sequence[tuple[Array, pl.BlockSpec]]
+    lanes: int
+    scratch: Sequence[Array] = ()
+    flops: int = 0
+
+    def pallas_call(self, *, interpret: bool) -> Callable[..., Any]:
+        traffic = sum(array.nbytes for array, _ in (*self.inputs, *self.outputs))
+        return pl.pallas_call(
+            self.kernel,
+            name=self.name,
+            grid=self.grid,
+            in_specs=[spec for _, spec in self.inputs],
+            out_specs=[spec for _, spec in self.outputs],
+            out_shape=[jax.ShapeDtypeStruct(*array) for array, _ in self.outputs],
+            scratch_shapes=[pl.ANY(*array) for array in self.scratch],
+            cost_estimate=pl.CostEstimate(flops=self.flops, transcendentals=0, bytes_accessed=traffic),
+            interpret=interpret,
+        )
+
+    def __call__(self, *arrays: Any, using: native.Settings | None) -> Sequence[jax.Array]:
+        """Runs the kernel compiled `using` these settings, or with None under Pallas' interpreter."""
+        views = [x.reshape(array.shape) for x, (array, _) in zip(arrays, self.inputs, strict=True)]
+        return (compiled(self, using) if using else self.pallas_call(interpret=True))(*views)
+
+
+@functools.lru_cache(maxsize=1024)
+def compiled(call: Call, using: native.Settings) -> native.Kernel:
+    inputs = [array for array, _ in call.inputs]
+    function = call.pallas_call(interpret=False)
+    return native.lower(function, *inputs, semantics=call.semantics, lanes=call.lanes, using=using)

@@ -1,0 +1,98 @@
+"""What a blueprint must satisfy on a CPU, whether it was forced or inferred."""
+
+import math
+
+import numpy as np
+
+from pallas_kernels.blueprint import Blueprint
+from pallas_kernels.contraction import Contraction, axes_of, contraction
+from pallas_kernels.problems import Product
+from pallas_kernels.cpu import loaders
+from pallas_kernels.cpu.tiling import Tiling
+from pallas_kernels.device import Cpu
+from pallas_kernels.errors import require
+from pallas_kernels.geometry import cdiv
+
+MAX_SCRATCH_BYTES = 1 << 30
+_MAX_UNROLLED = 4096
+
+
+def registers(blueprint: Blueprint, dtype: np.dtype, device: Cpu) -> int:
+    """The accumulators, the shorter side of the partition, and one tile of the longer."""
+    tile, partition = blueprint.tile, blueprint.partition
+    per_vector = cdiv(tile.n * tile.k * dtype.itemsize, device.vector_bytes)
+    return (partition.m * partition.n + min(partition.m, partition.n) + 1) * per_vector
+
+
+def has_lanes_along_k(c: Contraction) -> bool:
+    return all(c.plain(c.k[-1]) in dims for dims in (c.lhs, c.rhs))
+
+
+def has_lanes_across_groups(c: Contraction) -> bool:
+    return bool(c.batch) and all(c.plain(c.batch[-1]) in dims for dims in (c.lhs, c.rhs, c.out))
+
+
+def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
+    c, dtype = contraction(problem), problem.accumulator
+    blueprint.check_fields()
+    tile, partition = blueprint.tile, blueprint.partition
+    one_vector = tile.m == 1 and 1 in (tile.n, tile.k) and int(tile.n * tile.k).bit_count() == 1
+    require(
+        one_vector, "on CPU a tile is (1, lanes, 1) or (1, 1, lanes), with lanes a power of two", tile=tile
+    )
+    needed = registers(blueprint, dtype, device)
+    require(
+        needed <= device.registers,
+        f"the partition and its operands must fit the {device.registers} vector registers of {device.name}",
+        tile=tile,
+        partition=partition,
+        registers=needed,
+    )
+    if tile.k > 1:
+        require(
+            has_lanes_along_k(c) and not (blueprint.across_groups or blueprint.bias_first),
+            "a vector along k needs channels to sum over, and neither across_groups nor bias_first",
+            tile=tile,
+            summed_axes=c.k,
+        )
+    if blueprint.across_groups:
+        require(has_lanes_across_groups(c), "across_groups needs groups or a batch", batch_axes=c.batch)
+
+    require(
+        dtype == problem.finishing or not (blueprint.bias_first or blueprint.split_k > 1),
+        "integer sums under a float bias take neither bias_first nor split_k",
+        bias=problem.bias,
+    )
+
+    t = Tiling(c, blueprint, dtype)
+    unrolled = min(t.unroll, t.volume(c.k[-1:])) * partition.m * partition.n
+    require(unrolled <= _MAX_UNROLLED, f"at most {_MAX_UNROLLED} tiles can be unrolled", unrolled=unrolled)
+    require(
+        t.splits <= t.count(c.k),
+        "split_k cannot exceed the number of blocks along k",
+        split_k=t.splits,
+        blocks=t.count(c.k),
+    )
+    for side, stage in (("lhs", t.lhs), ("rhs", t.rhs)):
+        require(
+            stage.is_packed or not loaders.needs_packing(t, stage),
+            "an operand with padding, or with a ragged vector along k, must be packed",
+            **{f"{side}_order": "unpacked"},
+        )
+    require(
+        blueprint.lhs_order in (None, "unpacked") or t.lane_axis not in axes_of(c.lhs),
+        "where the left tiles are vectors their order is fixed",
+        lhs_order=blueprint.lhs_order,
+    )
+    scratch = scratch_bytes(t)
+    require(
+        scratch <= MAX_SCRATCH_BYTES,
+        f"a thread's stages may take at most {MAX_SCRATCH_BYTES} bytes",
+        block=blueprint.block,
+        bytes=scratch,
+    )
+    return t
+
+
+def scratch_bytes(t: Tiling) -> int:
+    return sum(map(math.prod, t.scratch_shapes)) * t.accumulator.itemsize

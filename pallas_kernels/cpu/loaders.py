@@ -1,0 +1,124 @@
+"""How the main loop reads its operands: packed into a stage, or where they lie."""
+
+import dataclasses
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels.contraction import Terms
+from pallas_kernels.cpu import grid
+from pallas_kernels.cpu import scalars as s
+from pallas_kernels.cpu.scalars import Scalar
+from pallas_kernels.cpu.tiling import COLUMN, PANEL, Run, Stage, Tiling
+
+Position = Mapping[str, Scalar]  # Within the block, by axis.
+
+
+def index(origin: Scalar, terms: Terms, position: Position) -> Scalar:
+    return s.add(origin, *(s.mul(position[axis], factor) for axis, factor in terms))
+
+
+def span(start: Scalar, length: int | None) -> Any:
+    """An entry of an indexer: a slice, or the one element if `length` is None."""
+    return s.int32(start) if length is None else pl.ds(s.int32(start), length)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loader:
+    """Reads tiles from `ref`, whose dimensions are `origin + terms`."""
+
+    t: Tiling
+    ref: Any
+    dims: Sequence[tuple[Scalar, Terms]]
+
+    def tile(self, position: Position) -> jax.Array:
+        """A vector if the operand has the lane axis, else a scalar."""
+        along = (self.t.lane_axis, COLUMN)
+        entries = [
+            span(index(origin, terms, position), self.t.lanes if any(a in along for a, _ in terms) else None)
+            for origin, terms in self.dims
+        ]
+        return self.ref[tuple(entries)].astype(self.t.accumulator)
+
+
+def loader(t: Tiling, stage: Stage, block_ref: Any, stage_ref: Any, at: grid.Point) -> Loader:
+    """Packs the block, if the stage is a packed one."""
+    if not stage.is_packed:
+        dims = [(s.sub(at.shift(dim), dim.reach(t.blocks)[0]), dim.terms) for dim in stage.dims]
+        return Loader(t, block_ref, dims)
+    s.when(at.has_terms, _Packer(t, stage, block_ref, stage_ref, at).pack)
+    return Loader(t, stage_ref, [(run.origin, run.terms) for run in stage.runs])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Packer:
+    """Copies a block into its stage, in the operand's memory order, with zeros for padding."""
+
+    t: Tiling
+    stage: Stage
+    block_ref: Any
+    stage_ref: Any
+    at: grid.Point
+
+    def pack(self, places: Mapping[Run, Scalar] | None = None) -> None:
+        places = places or {}
+        remaining = [run for run in self.stage.runs if run not in places]
+        if not remaining:
+            return self._copy(places)
+        run = min(remaining, key=lambda run: (run.dim, -run.step))
+        s.each(
+            s.steps(self._needed(run), run.chunk), lambda i: self.pack({**places, run: s.mul(i, run.chunk)})
+        )
+
+    def _needed(self, run: Run) -> Scalar:
+        """How much of the run this block uses."""
+        (axis, factor), *others = run.terms
+        if axis == PANEL:
+            return s.steps(self.at.extents[self.t.c.n], run.step)
+        return run.extent if others or factor < 0 or axis == COLUMN else self._whole_tiles(axis)
+
+    def _whole_tiles(self, axis: str) -> Scalar:
+        unit = self.t.unit(axis)
+        return s.mul(s.steps(self.at.extents[axis], unit), unit)
+
+    def _copy(self, places: Mapping[Run, Scalar]) -> None:
+        runs, dims = self.stage.runs, self.stage.dims
+        chunks = {run.dim: run.chunk for run in runs if run.chunk > 1}
+        starts = [
+            s.add(self.at.shift(dim), *(s.mul(places[run], run.step) for run in runs if run.dim == i))
+            for i, dim in enumerate(dims)
+        ]
+        piece = self.block_ref[tuple(span(start, chunks.get(i)) for i, start in enumerate(starts))]
+        piece = piece.astype(self.t.accumulator)
+        order = list(chunks)
+        if order != sorted(order):
+            piece = piece.T
+        inside = []
+        for i, dim in enumerate(dims):
+            if needs_zeros(self.t, self.stage, i):
+                place = s.int32(s.add(grid.block_start(self.t, dim, self.at.starts), starts[i]))
+                if i in chunks:
+                    place = place + lax.broadcasted_iota(np.int32, piece.shape, order.index(i))
+                inside.append((place >= 0) & (place < dim.size))
+        if inside:
+            piece = jnp.where(functools.reduce(jnp.logical_and, inside), piece, jnp.zeros_like(piece))
+        self.stage_ref[tuple(span(places[run], run.chunk if run.chunk > 1 else None) for run in runs)] = piece
+
+
+def needs_zeros(t: Tiling, stage: Stage, i: int) -> bool:
+    """Whether elements outside the operand's dimension `i` enter a sum: padding, or the last vector of k."""
+    dim = stage.dims[i]
+    if t.lane_axis in t.c.k and dim == t.c.plain(t.lane_axis):
+        return dim.size % t.lanes != 0
+    only_taps = bool(dim.terms) and all(axis in t.c.phases for axis, _ in dim.terms) and dim.terms[0][1] > 0
+    return t.c.pads(dim) and not only_taps
+
+
+def needs_packing(t: Tiling, stage: Stage) -> bool:
+    return any(needs_zeros(t, stage, i) for i in range(len(stage.dims)))
