@@ -1,0 +1,27 @@
+"""Fast, exact matmul, convolution and pooling for JAX, as natively compiled Pallas kernels."""
+
+from cubek_jax._conv import conv, conv_transpose
+from cubek_jax._explain import explain
+from cubek_jax._matmul import matmul
+from cubek_jax._pools import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool, max_unpool
+from pallas_kernels.blueprint import Blueprint, Size
+from pallas_kernels.errors import SetupError
+from pallas_kernels.plan import Plan
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Blueprint",
+    "Plan",
+    "SetupError",
+    "Size",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "conv",
+    "conv_transpose",
+    "explain",
+    "matmul",
+    "max_pool",
+    "max_unpool",
+]

@@ -1,0 +1,154 @@
+"""Checks the options that the ops share, and turns them into window geometry."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.geometry import MAX_AXIS, Window, cdiv, span
+
+PerAxis = int | Sequence[int]
+Padding = str | int | Sequence[int | Sequence[int]]
+
+BACKENDS = ("cpu", "hopper", "interpret", "xla")
+MAX_RANK = 3
+MAX_WINDOW = 2**24
+# Finding the taps that read an input multiplies two numbers below the stride, in int32.
+MAX_DILATED_STRIDE = 2**15
+
+
+def array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray) and not hasattr(value, "__jax_array__"):
+        raise TypeError(f"{name} must be a JAX or NumPy array, not {type(value).__name__}; use jnp.asarray")
+    if max(getattr(value, "shape", ()), default=0) > MAX_AXIS:
+        raise ValueError(
+            f"{name} has shape {value.shape}, but an axis may hold at most 2^30 elements; split it"
+        )
+    return jnp.asarray(value)
+
+
+def backend(value: str | None) -> str | None:
+    if value is not None and value not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {BACKENDS}, not {value!r}")
+    return value
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | range) or (isinstance(value, np.ndarray) and value.ndim > 0)
+
+
+def integer(name: str, value: Any, least: int | None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = None
+    if number is None or isinstance(value, bool):
+        raise TypeError(f"{name} takes Python or NumPy integers, known while tracing, not {value!r}")
+    if least is not None and number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    if abs(number) > MAX_AXIS:
+        raise ValueError(f"{name} may be at most 2^30 in size, not {number}")
+    return number
+
+
+def _entries(name: str, value: Any, rank: int) -> Sequence[Any]:
+    if not is_sequence(value):
+        return [value] * rank
+    if len(value) != rank:
+        raise ValueError(
+            f"{name}={value!r} must be one int, or have an entry for each of {rank} spatial axes"
+        )
+    return value
+
+
+def per_axis(name: str, value: PerAxis, rank: int, least: int = 1) -> tuple[int, ...]:
+    return tuple(integer(name, entry, least) for entry in _entries(name, value, rank))
+
+
+def check_rank(rank: int, source: str) -> None:
+    if not 1 <= rank <= MAX_RANK:
+        raise ValueError(f"there must be 1 to {MAX_RANK} spatial axes, but {source} gives {rank}")
+
+
+def spatial_shape(name: str, x: jax.Array, rank: int) -> tuple[int, ...]:
+    if x.ndim < rank + 1:
+        raise ValueError(
+            f"{name} must be [*batch, *spatial, channels] with {rank} spatial axes, not {x.shape}"
+        )
+    return x.shape[-rank - 1 : -1]
+
+
+def padding_mode(padding: Padding) -> str | None:
+    """The name of the padding in capitals, or None if it is given in numbers."""
+    if not isinstance(padding, str):
+        return None
+    if padding.upper() not in ("VALID", "SAME", "SAME_LOWER"):
+        raise ValueError(
+            f'padding must be "VALID", "SAME", "SAME_LOWER", an int or one per axis, not {padding!r}'
+        )
+    return padding.upper()
+
+
+def is_same(padding: Padding) -> bool:
+    return padding_mode(padding) in ("SAME", "SAME_LOWER")
+
+
+def padding_pairs(padding: Padding, rank: int, least: int | None) -> list[tuple[int, int]]:
+    """For any padding but SAME."""
+    if rank == 1 and is_sequence(padding) and len(padding) == 2 and not is_sequence(padding[0]):
+        raise ValueError(
+            f"padding={padding!r} is read per axis; for a 1-D (low, high) pair write [{padding!r}]"
+        )
+    pairs = []
+    for entry in _entries("padding", 0 if padding_mode(padding) else padding, rank):
+        pair = entry if is_sequence(entry) else (entry, entry)
+        if len(pair) != 2:
+            raise ValueError(f"each entry of padding must be an int or a (low, high) pair, not {entry!r}")
+        pairs.append((integer("padding", pair[0], least), integer("padding", pair[1], least)))
+    return pairs
+
+
+def windows(
+    sizes: Sequence[int],
+    taps: Sequence[int],
+    strides: PerAxis,
+    dilation: PerAxis,
+    padding: Padding,
+    *,
+    ceil_mode: bool = False,
+    may_crop: bool = False,
+) -> tuple[Window, ...]:
+    rank = len(sizes)
+    axes = list(
+        zip(
+            sizes, taps, per_axis("strides", strides, rank), per_axis("dilation", dilation, rank), strict=True
+        )
+    )
+    if is_same(padding):
+        totals = [max(0, (cdiv(size, s) - 1) * s + span(k, d) - size) for size, k, s, d in axes]
+        lows = [(total + (padding_mode(padding) == "SAME_LOWER")) // 2 for total in totals]
+        pairs, ceil_mode = [(low, total - low) for low, total in zip(lows, totals, strict=True)], False
+    else:
+        pairs = padding_pairs(padding, rank, None if may_crop else 0)
+    result = tuple(Window.sliding(*axis, pair, ceil_mode) for axis, pair in zip(axes, pairs, strict=True))
+    if any(w.size + w.low + w.high < 0 for w in result):
+        raise ValueError(f"padding={padding!r} crops more than the spatial sizes {tuple(sizes)} hold")
+    check_limits(result)
+    return result
+
+
+def check_limits(axes: Sequence[Window]) -> None:
+    if math.prod(w.taps for w in axes) > MAX_WINDOW:
+        raise ValueError(f"a window may have at most 2^24 taps, not {tuple(w.taps for w in axes)}")
+    for w in axes:
+        if max(w.size + abs(w.low) + abs(w.high), span(w.taps, w.dilation), w.outputs) > MAX_AXIS:
+            raise ValueError(
+                f"an axis with its padding, and a window with its dilation, may span at most 2^30 elements; got "
+                f"size {w.size}, padding {(w.low, w.high)}, window {w.taps} and dilation {w.dilation}"
+            )
+        if w.dilation > 1 and w.stride > MAX_DILATED_STRIDE:
+            raise ValueError(f"with dilation, strides may be at most {MAX_DILATED_STRIDE}, not {w.stride}")

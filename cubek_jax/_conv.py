@@ -1,0 +1,186 @@
+"""`conv` and `conv_transpose`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike, DTypeLike
+
+from cubek_jax import _arguments, _products
+from cubek_jax._arguments import Padding, PerAxis
+from pallas_kernels.geometry import Window, span
+from pallas_kernels.problems import Form
+
+
+def conv(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = "VALID",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    epilogue: Callable[[jax.Array], jax.Array] | None = None,
+    precision: Any = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str | None = None,
+    blueprint: _products.Blueprints = None,
+    algorithm: str = "direct",
+) -> jax.Array:
+    """A channels-last convolution over 1 to 3 spatial axes: `epilogue(x * w + bias)`.
+
+    Args:
+      x: `[*batch, *spatial, in]`, with any number of batch axes.
+      w: `[*window, in // groups, out]`.
+      bias: `[out]`.
+      strides: an int, or one for each spatial axis.
+      padding: "VALID", "SAME", "SAME_LOWER", an int, or for each axis an int or a `(low, high)` pair. Negative
+        padding crops.
+      dilation: the spacing of the window's taps; an int, or one for each spatial axis.
+      groups: the number of independent groups of channels; `in` for a depthwise convolution.
+      epilogue: an elementwise function, applied inside the kernel before the result is rounded.
+      precision: as in lax. On CPU, f32 is always full f32.
+      out_dtype: the result's dtype. By default the operands' promotion, or int32 for int8 and uint8.
+      backend: "cpu", "hopper", "interpret" or "xla"; by default the best for the platform.
+      blueprint: a `Blueprint` for the forward pass, or a dict by "forward", "input_grad" and "weight_grad".
+      algorithm: "direct".
+
+    Example:
+      >>> ck.conv(jnp.ones((2, 9, 9, 3)), jnp.ones((3, 3, 3, 16)), strides=2, padding="SAME").shape
+      (2, 5, 5, 16)
+    """
+    if algorithm != "direct":
+        raise ValueError(f'algorithm must be "direct", not {algorithm!r}')
+    x, w, sizes, groups = _operands(x, w, groups)
+    _check_channels(x, w, w.shape[-2] * groups, f"[*window, in // groups, out] with groups={groups}")
+    windows = _arguments.windows(sizes, w.shape[:-2], strides, dilation, padding, may_crop=True)
+    return _products.apply(
+        "conv",
+        Form(windows, groups),
+        (x, w),
+        (_with_batch(x, w), w.shape),
+        (*x.shape[: -w.ndim + 1], *(window.outputs for window in windows), w.shape[-1]),
+        bias=bias,
+        channels=w.shape[-1],
+        epilogue=epilogue,
+        precision=precision,
+        out_dtype=out_dtype,
+        backend=backend,
+        blueprint=blueprint,
+    )
+
+
+def conv_transpose(
+    x: ArrayLike,
+    w: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = "VALID",
+    output_padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    epilogue: Callable[[jax.Array], jax.Array] | None = None,
+    precision: Any = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str | None = None,
+    blueprint: _products.Blueprints = None,
+) -> jax.Array:
+    """The adjoint of `conv` with the same `w` and options, plus `bias`. The other arguments are `conv`'s.
+
+    Args:
+      x: `[*batch, *spatial, in]`.
+      w: `[*window, out // groups, in]`, as with Flax's `transpose_kernel=True`.
+      padding: that of the `conv`, so it shortens the result. "SAME" gives `size * stride` outputs.
+      output_padding: further outputs at the high end, fewer than `max(stride, dilation)`; 0 under "SAME".
+
+    Example:
+      >>> ck.conv_transpose(jnp.ones((2, 5, 5, 16)), jnp.ones((4, 4, 3, 16)), strides=2, padding=1).shape
+      (2, 10, 10, 3)
+    """
+    x, w, sizes, groups = _operands(x, w, groups)
+    _check_channels(x, w, w.shape[-1], "[*window, out // groups, in]")
+    windows = _transposed_windows(sizes, w.shape[:-2], strides, dilation, padding, output_padding)
+    channels = w.shape[-2] * groups
+    return _products.apply(
+        "conv_transpose",
+        Form(windows, groups),
+        (w, x),
+        (w.shape, _with_batch(x, w)),
+        (*x.shape[: -w.ndim + 1], *(window.size for window in windows), channels),
+        bias=bias,
+        channels=channels,
+        epilogue=epilogue,
+        precision=precision,
+        out_dtype=out_dtype,
+        backend=backend,
+        blueprint=blueprint,
+    )
+
+
+def _operands(x: Any, w: Any, groups: int) -> tuple[jax.Array, jax.Array, tuple[int, ...], int]:
+    x, w, groups = _arguments.array("x", x), _arguments.array("w", w), _arguments.integer("groups", groups, 1)
+    _arguments.check_rank(w.ndim - 2, f"w of shape {w.shape}, read as [*window, in, out],")
+    if 0 in w.shape[:-2]:
+        raise ValueError(f"the window of w must have at least one tap on each axis, not {w.shape[:-2]}")
+    if w.shape[-1] % groups:
+        raise ValueError(f"groups={groups} must divide the last axis of w, which has shape {w.shape}")
+    return x, w, _arguments.spatial_shape("x", x, w.ndim - 2), groups
+
+
+def _check_channels(x: jax.Array, w: jax.Array, expected: int, layout: str) -> None:
+    if x.shape[-1] == expected:
+        return
+    axis = x.ndim - w.ndim + 1
+    remedy = "the two must agree"
+    if x.shape[axis] in (expected, w.shape[1]):
+        remedy = f"x looks channels-first, but channels go last: use jnp.moveaxis(x, {axis}, -1)"
+    raise ValueError(
+        f"x of shape {x.shape} has {x.shape[-1]} channels, but w of shape {w.shape}, read as {layout}, "
+        f"takes {expected}; {remedy}"
+    )
+
+
+def _with_batch(x: jax.Array, w: jax.Array) -> tuple[int, ...]:
+    return (1,) * (w.ndim - x.ndim) + x.shape
+
+
+def _transposed_windows(
+    outputs: Sequence[int],
+    taps: Sequence[int],
+    strides: PerAxis,
+    dilation: PerAxis,
+    padding: Padding,
+    output_padding: PerAxis,
+) -> tuple[Window, ...]:
+    """The windows of the convolution whose result has the sizes `outputs`."""
+    rank = len(outputs)
+    steps, gaps = (
+        _arguments.per_axis("strides", strides, rank),
+        _arguments.per_axis("dilation", dilation, rank),
+    )
+    extras = _arguments.per_axis("output_padding", output_padding, rank, least=0)
+    if _arguments.is_same(padding):
+        if any(extras):
+            raise ValueError(f"output_padding must be 0 under padding={padding!r}, not {output_padding!r}")
+        sizes = [count * step for count, step in zip(outputs, steps, strict=True)]
+        return _arguments.windows(sizes, taps, steps, gaps, padding)
+    windows = []
+    pairs = _arguments.padding_pairs(padding, rank, least=0)
+    for count, k, stride, gap, extra, (low, high) in zip(
+        outputs, taps, steps, gaps, extras, pairs, strict=True
+    ):
+        if extra >= max(stride, gap):
+            raise ValueError(
+                f"output_padding={output_padding!r} must be below max(stride, dilation) on each axis"
+            )
+        size = (count - 1) * stride + span(k, gap) - low - high + extra
+        if size < 0 < count:
+            raise ValueError(
+                f"padding={padding!r} crops more than the result holds, leaving a size of {size}"
+            )
+        # With output_padding at or past the stride, a plain convolution would have further outputs.
+        windows.append(Window(max(size, 0), count, k, stride, gap, low, high - extra))
+    _arguments.check_limits(windows)
+    return tuple(windows)

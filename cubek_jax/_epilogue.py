@@ -1,0 +1,98 @@
+"""An epilogue, traced once and shown to be elementwise."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from pallas_kernels import compat
+
+_CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
+_ELEMENTWISE = set(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp clz complex
+    conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag
+    integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not or population_count pow
+    real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
+    sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Epilogue:
+    """A function of one scalar, applied to arrays of any shape. Two are equal if they compute the same."""
+
+    key: str
+    jaxpr: Any = dataclasses.field(compare=False)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.jaxpr.out_avals[0].dtype
+
+    def __call__(self, sums: jax.Array) -> jax.Array:
+        function = core.jaxpr_as_fun(self.jaxpr)
+        for _ in sums.shape:
+            function = jax.vmap(function)
+        return function(sums)[0]
+
+    def __repr__(self) -> str:
+        return f"Epilogue({' '.join(eqn.primitive.name for eqn in _equations(self.jaxpr))})"
+
+
+def trace(function: Callable[[Any], Any], shape: tuple[int, ...], dtype: np.dtype) -> Epilogue:
+    """`function` is tried on the whole result, where a reduction or a captured array shows, and then on a scalar."""
+    if not callable(function):
+        raise TypeError(f"epilogue must be an elementwise function such as jax.nn.relu, not {function!r}")
+    whole, result = jax.make_jaxpr(function, return_shape=True)(jax.ShapeDtypeStruct(shape, dtype))
+    constants = _constants(whole)
+    for eqn in _equations(whole):
+        spreads_a_scalar = eqn.primitive.name == "broadcast_in_dim" and not eqn.invars[0].aval.shape
+        if eqn.primitive.name not in _ELEMENTWISE and not spreads_a_scalar:
+            raise ValueError(
+                f"epilogue must be elementwise, but it uses '{eqn.primitive.name}' at "
+                f"{compat.source_line(eqn)}; apply it to the result instead"
+            )
+    if getattr(result, "shape", None) != shape:
+        raise ValueError(
+            f"epilogue must be elementwise, but it turns an array of shape {shape} into {result}"
+        )
+    scalar = jax.ShapeDtypeStruct((), dtype)
+    jaxprs = [jax.make_jaxpr(function)(scalar)]
+    if set(_constants(jaxprs[0])) != set(constants):
+        raise ValueError("epilogue must be elementwise, but it depends on the shape of its argument")
+    # Functions with one value can still differ in a custom derivative.
+    is_custom = any(name in str(jaxprs[0]) for name in ("custom_jvp", "custom_vjp"))
+    if is_custom and all(jnp.issubdtype(d, jnp.floating) for d in (dtype, result.dtype)):
+        jaxprs.append(jax.make_jaxpr(jax.grad(function))(scalar))
+    steps = [(jaxpr.pretty_print(custom_pp_eqn_rules=True), _constants(jaxpr)) for jaxpr in jaxprs]
+    return Epilogue(repr(steps), jaxprs[0])
+
+
+def _nested(jaxpr: Any) -> Iterator[Any]:
+    yield jaxpr
+    for eqn in compat.open_jaxpr(jaxpr)[0].eqns:
+        if eqn.primitive.name in _CALLS:
+            yield from _nested(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"])
+
+
+def _equations(jaxpr: Any) -> list[Any]:
+    eqns = (eqn for inner in _nested(jaxpr) for eqn in compat.open_jaxpr(inner)[0].eqns)
+    return [eqn for eqn in eqns if eqn.primitive.name not in _CALLS]
+
+
+def _constants(jaxpr: Any) -> list[str]:
+    values = []
+    for inner, captured in map(compat.open_jaxpr, _nested(jaxpr)):
+        atoms = [*(atom for eqn in inner.eqns for atom in eqn.invars), *inner.outvars]
+        values += captured + [atom.val for atom in atoms if isinstance(atom, core.Literal)]
+    for value in values:
+        if isinstance(value, jax.core.Tracer) or np.ndim(value):
+            kind = "a tracer" if isinstance(value, jax.core.Tracer) else "an array"
+            raise ValueError(
+                f"epilogue may hold only scalar constants, but it captures {kind} of shape {np.shape(value)}; "
+                "pass it as bias, or apply the function to the result instead"
+            )
+    return [repr(np.asarray(value).item()) for value in values]

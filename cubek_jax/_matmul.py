@@ -1,0 +1,76 @@
+"""`matmul`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from cubek_jax import _arguments, _products
+from pallas_kernels.problems import Form
+
+
+def matmul(
+    a: ArrayLike,
+    b: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+    epilogue: Callable[[jax.Array], jax.Array] | None = None,
+    precision: Any = None,
+    out_dtype: DTypeLike | None = None,
+    backend: str | None = None,
+    blueprint: _products.Blueprints = None,
+) -> jax.Array:
+    """`epilogue(a @ b + bias)`, broadcasting as `jnp.matmul` does, with no copy for a broadcast or a transpose.
+
+    Args:
+      a: `[*batch, M, K]` or `[K]`.
+      b: `[*batch, K, N]` or `[K]`.
+      bias: `[N]`.
+      transpose_a: whether `a` is `[*batch, K, M]`. A vector is its own transpose.
+      transpose_b: whether `b` is `[*batch, N, K]`.
+      epilogue: an elementwise function, applied inside the kernel before the result is rounded.
+      precision: as in lax. On CPU, f32 is always full f32.
+      out_dtype: the result's dtype. By default the operands' promotion, or int32 for int8 and uint8.
+      backend: "cpu", "hopper", "interpret" or "xla"; by default the best for the platform.
+      blueprint: a `Blueprint` for the forward pass, or a dict by "forward", "lhs_grad" and "rhs_grad".
+
+    Example:
+      >>> ck.matmul(jnp.ones((8, 2, 3)), jnp.ones((5, 3)), transpose_b=True).shape
+      (8, 2, 5)
+    """
+    a, b = _arguments.array("a", a), _arguments.array("b", b)
+    if not a.ndim or not b.ndim:
+        raise ValueError(
+            f"a and b must have at least one axis, not shapes {a.shape} and {b.shape}; use a * b"
+        )
+    form = Form(transpose_x=bool(transpose_a) and a.ndim > 1, transpose_w=bool(transpose_b) and b.ndim > 1)
+    left, right = a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1)
+    m, k = left[-2:][:: -1 if form.transpose_x else 1]
+    depth, n = right[-2:][:: -1 if form.transpose_w else 1]
+    if k != depth:
+        raise ValueError(
+            f"a of shape {a.shape} has K={k}, but b of shape {b.shape} has K={depth}, with "
+            f"transpose_a={transpose_a} and transpose_b={transpose_b}; they must be equal"
+        )
+    try:
+        batch = np.broadcast_shapes(left[:-2], right[:-2])
+    except ValueError:
+        raise ValueError(f"the batch axes of a {a.shape} and b {b.shape} must be equal or 1") from None
+    return _products.apply(
+        "matmul",
+        form,
+        (a, b),
+        (left, right),
+        batch + (m,) * (a.ndim > 1) + (n,) * (b.ndim > 1),
+        bias=bias,
+        channels=n,
+        epilogue=epilogue,
+        precision=precision,
+        out_dtype=out_dtype,
+        backend=backend,
+        blueprint=blueprint,
+    )

@@ -1,0 +1,183 @@
+"""The passes, with their batching rules, derivatives and adjoints. Each adjoint is another pass."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.interpreters import ad
+
+from cubek_jax._epilogue import Epilogue
+from cubek_jax._primitives import Pass
+from pallas_kernels.blueprint import Blueprint
+from pallas_kernels.geometry import Adaptive, Window
+from pallas_kernels.problems import SLOTS, Array, Form, Pool, PoolKind, Product, Slot, Unpool
+
+# For each op, the role of the pass that gives x, w and y.
+ROLES = {
+    "matmul": ("lhs_grad", "rhs_grad", "forward"),
+    "conv": ("input_grad", "weight_grad", "forward"),
+    "conv_transpose": ("forward", "weight_grad", "input_grad"),
+    "bias": ("input_grad", "grad", "forward"),
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductPass(Pass):
+    """Takes the two slots other than `slot`, in the order x, w, y, and then a bias if there is one.
+
+    `summed` marks the instance axes that the result adds up. `blueprints` are those of the three slots.
+    """
+
+    op: str
+    form: Form
+    slot: Slot
+    summed: tuple[bool, ...]
+    dtype: np.dtype
+    epilogue: Epilogue | None = None
+    keep: bool = False
+    precision: Any = None
+    backend: str | None = None
+    blueprints: tuple[Blueprint | None, ...] = (None, None, None)
+
+    @property
+    def name(self) -> str:
+        return f"{self.op}_{ROLES[self.op][SLOTS.index(self.slot)]}".removesuffix("_forward")
+
+    @property
+    def blueprint(self) -> Blueprint | None:
+        return self.blueprints[SLOTS.index(self.slot)]
+
+    @property
+    def _factors(self) -> list[Slot]:
+        return [slot for slot in SLOTS if slot != self.slot]
+
+    def problem(self, *operands: Array) -> Product:
+        arrays = dict(zip(self._factors, operands, strict=False))
+        spread = np.broadcast_shapes(*(operand.shape[: len(self.summed)] for operand in operands))
+        instances = [1 if summed else size for summed, size in zip(self.summed, spread, strict=True)]
+        arrays[self.slot] = Array((*instances, *self._core_shape(arrays)), self.dtype)
+        bias = operands[2] if len(operands) > 2 else None
+        x, w, y = (arrays[slot] for slot in SLOTS)
+        return Product(self.form, self.slot, x, w, y, bias, self.epilogue, self.keep, self.precision)
+
+    def _core_shape(self, factors: dict[Slot, Array]) -> tuple[int, ...]:
+        form = self.form
+        order = {"x": -1 if form.transpose_x else 1, "w": -1 if form.transpose_w else 1, "y": 1}
+        x, w, y = (factors[s].shape[-form.rank :][:: order[s]] if s in factors else () for s in SLOTS)
+        if self.slot == "x":
+            shape = (y[0], *(window.size for window in form.windows), w[-2] * form.groups)
+        elif self.slot == "w":
+            shape = (*(window.taps for window in form.windows), x[-1] // form.groups, y[-1])
+        else:
+            shape = (x[0], *(window.outputs for window in form.windows), w[-1])
+        return shape[:: order[self.slot]]
+
+    def batched(self, operands: Sequence[jax.Array], size: int) -> tuple[Pass, Sequence[jax.Array]]:
+        return dataclasses.replace(self, summed=(False, *self.summed)), operands
+
+    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        results = dataclasses.replace(self, keep=self.epilogue is not None).bind(*primals)
+        sums = results[-1]
+        linear = dataclasses.replace(self, epilogue=None, keep=False, dtype=sums.dtype)
+        (a, b, *_), (da, db, *dbias) = primals, tangents
+        terms = [pair for pair in ((da, b), (a, db)) if all(factor is not None for factor in pair)]
+        # The bias rides on the first term, so that its adjoint too is one of the kernels.
+        first, *others = terms or [(jnp.zeros_like(a), jnp.zeros_like(b))]
+        (change,) = linear.bind(*first, *(t for t in dbias if t is not None))
+        for term in others:
+            change = change + linear.bind(*term)[0]
+        change = jnp.broadcast_to(change, sums.shape)
+        if self.epilogue is None:
+            return results, [change]
+        finished = jax.jvp(self.epilogue, (sums,), (change,))[1].astype(self.dtype)
+        return results[: 1 + self.keep], [finished, change][: 1 + self.keep]
+
+    def transpose(self, cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
+        values = {**dict(zip(self._factors, operands, strict=False)), self.slot: cotangent}
+        gradients: list[Any] = [None] * len(operands)
+        for i, aval in ((i, x.aval) for i, x in enumerate(operands) if ad.is_undefined_primal(x)):
+            summed = tuple(size == 1 for size in aval.shape[: len(self.summed)])
+            if i == 2:
+                gradient = self._bias_gradient(cotangent, summed, aval.dtype).reshape(aval.shape)
+            else:
+                adjoint = dataclasses.replace(self, slot=self._factors[i], summed=summed, dtype=aval.dtype)
+                (gradient,) = adjoint.bind(*(values[slot] for slot in adjoint._factors))
+            gradients[i] = jnp.broadcast_to(gradient, aval.shape)
+        return gradients
+
+    def _bias_gradient(self, cotangent: jax.Array, summed: tuple[bool, ...], dtype: np.dtype) -> jax.Array:
+        """A one times each row, with every row an instance that is summed."""
+        summed += (True,) * (self.form.rank - 1)
+        rows = cotangent[..., None, :]
+        adding = ProductPass("bias", Form(), "w", summed, dtype, precision=_HIGHEST, backend=self.backend)
+        return adding.bind(jnp.ones((1,) * rows.ndim, rows.dtype), rows)[0]
+
+
+_HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
+
+_ADJOINTS: dict[PoolKind, PoolKind] = {"max_pick": "max_route", "average": "average_spread"}
+_ADJOINTS |= {adjoint: kind for kind, adjoint in _ADJOINTS.items()}
+_SUFFIXES = {"max_pick": "_tangent", "max_route": "_grad", "average_spread": "_grad"}
+
+
+class _Linear(Pass):
+    """A pass that is linear in its first operand, and whose operands share their batch axes."""
+
+    def batched(self, operands: Sequence[jax.Array], size: int) -> tuple[Pass, Sequence[jax.Array]]:
+        return self, [jnp.broadcast_to(x, (size, *x.shape[1:])) for x in operands]
+
+    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        return self.bind(*primals), self.bind(tangents[0], *primals[1:])
+
+    def transpose(self, cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
+        return self.adjoint().bind(cotangent, *operands[1:]) + [None] * len(operands[1:])
+
+    def adjoint(self) -> Pass:
+        raise NotImplementedError
+
+
+@dataclasses.dataclass(frozen=True)
+class PoolPass(_Linear):
+    op: str
+    kind: PoolKind
+    windows: tuple[Window | Adaptive, ...]
+    keep: bool = False
+    count_include_pad: bool = True
+    backend: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.op + _SUFFIXES.get(self.kind, "")
+
+    def problem(self, *operands: Array) -> Pool:
+        return Pool(self.kind, self.windows, operands[0], self.keep, self.count_include_pad)
+
+    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        if self.kind != "max":
+            return super().jvp(primals, tangents)
+        result, taps = dataclasses.replace(self, keep=True).bind(*primals)
+        pick = dataclasses.replace(self, kind="max_pick", keep=False)
+        return [result, taps][: 1 + self.keep], pick.bind(tangents[0], taps)
+
+    def adjoint(self) -> Pass:
+        return dataclasses.replace(self, kind=_ADJOINTS[self.kind])
+
+
+@dataclasses.dataclass(frozen=True)
+class UnpoolPass(_Linear):
+    places: int
+    is_adjoint: bool = False
+    backend: str | None = None
+
+    @property
+    def name(self) -> str:
+        return "max_unpool_grad" if self.is_adjoint else "max_unpool"
+
+    def problem(self, *operands: Array) -> Unpool:
+        return Unpool(operands[0], operands[1], self.places, self.is_adjoint)
+
+    def adjoint(self) -> Pass:
+        return dataclasses.replace(self, is_adjoint=not self.is_adjoint)

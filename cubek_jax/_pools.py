@@ -1,0 +1,189 @@
+"""The pools, and `max_unpool`."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from cubek_jax import _arguments, _xla
+from cubek_jax._arguments import Padding, PerAxis
+from cubek_jax._passes import PoolPass, UnpoolPass
+from pallas_kernels import geometry
+from pallas_kernels.geometry import Adaptive, Window
+
+
+def max_pool(
+    x: ArrayLike,
+    window_shape: PerAxis,
+    strides: PerAxis,
+    padding: Padding = "VALID",
+    *,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    backend: str | None = None,
+) -> Any:
+    """The maximum of each window. The first maximum wins a tie, a NaN beats every number, and padding never wins.
+
+    Args:
+      x: `[*batch, *spatial, channels]`, of floats or integers.
+      window_shape: the window's size on each spatial axis. A bare int means that `x` has one batch axis.
+      strides: an int, or one for each spatial axis.
+      padding: "VALID", "SAME", "SAME_LOWER", an int, or for each axis an int or a `(low, high)` pair.
+      dilation: the spacing of the window's taps.
+      ceil_mode: whether to add a last window that overhangs the padding, if it starts before the input ends.
+      return_indices: whether to return `(y, indices)`, with each maximum's int32 row-major spatial position.
+      backend: "cpu", "hopper", "interpret" or "xla"; by default the best for the platform.
+
+    Example:
+      >>> ck.max_pool(jnp.ones((2, 8, 8, 4)), (3, 3), 2, padding=1).shape
+      (2, 4, 4, 4)
+    """
+    x, windows = _sliding(x, window_shape, strides, padding, dilation, ceil_mode)
+    return _max("max_pool", x, windows, return_indices, backend)
+
+
+def avg_pool(
+    x: ArrayLike,
+    window_shape: PerAxis,
+    strides: PerAxis,
+    padding: Padding = "VALID",
+    *,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    backend: str | None = None,
+) -> jax.Array:
+    """The mean of each window of floats. The other arguments are `max_pool`'s.
+
+    Args:
+      count_include_pad: whether taps in the padding count. Those that `ceil_mode` adds never do.
+    """
+    x, windows = _sliding(x, window_shape, strides, padding, dilation, ceil_mode)
+    return _average("avg_pool", x, windows, count_include_pad, backend)
+
+
+def adaptive_avg_pool(x: ArrayLike, output_shape: PerAxis, *, backend: str | None = None) -> jax.Array:
+    """The means of the windows `[floor(i * in / out), ceil((i + 1) * in / out))` on each spatial axis.
+
+    Args:
+      x: `[*batch, *spatial, channels]`.
+      output_shape: the result's spatial sizes. A bare int means that `x` has one batch axis.
+
+    Example:
+      >>> ck.adaptive_avg_pool(jnp.ones((2, 7, 7, 512)), 1).shape
+      (2, 1, 1, 512)
+    """
+    return _average("adaptive_avg_pool", *_adaptive(x, output_shape), True, backend)
+
+
+def adaptive_max_pool(
+    x: ArrayLike, output_shape: PerAxis, *, return_indices: bool = False, backend: str | None = None
+) -> Any:
+    """`max_pool` over the windows of `adaptive_avg_pool`."""
+    return _max("adaptive_max_pool", *_adaptive(x, output_shape), return_indices, backend)
+
+
+def max_unpool(
+    y: ArrayLike, indices: ArrayLike, output_shape: PerAxis, *, backend: str | None = None
+) -> jax.Array:
+    """Zeros of spatial sizes `output_shape`, with each element of `y` at its index.
+
+    Where an index repeats the last wins, and an index out of range is ignored.
+
+    Example:
+      >>> y, indices = ck.max_pool(jnp.ones((2, 8, 8, 4)), 2, 2, return_indices=True)
+      >>> ck.max_unpool(y, indices, (8, 8)).shape
+      (2, 8, 8, 4)
+    """
+    y, indices = _arguments.array("y", y), _arguments.array("indices", indices)
+    sizes, shape = _ranked("y", y, "output_shape", output_shape, least=0)
+    if indices.shape != y.shape:
+        raise ValueError(f"indices must have the shape of y, {y.shape}, not {indices.shape}")
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise TypeError(f"indices must be integers, as max_pool returns them, not {indices.dtype}")
+    _check_indices_fit("y", sizes)
+    _check_indices_fit("output_shape", shape)
+    return _run_unpool(UnpoolPass(math.prod(shape), backend=_arguments.backend(backend)), shape, y, indices)
+
+
+def _ranked(name: str, x: jax.Array, option: str, value: PerAxis, least: int) -> tuple[tuple[int, ...], ...]:
+    """The spatial sizes of `x`, and the per-axis option that gives their number."""
+    if _arguments.is_sequence(value):
+        rank, source = np.shape(value)[0], f"{option}={value!r}"
+    else:
+        rank, source = (
+            x.ndim - 2,
+            f"{name} of shape {x.shape}, read as [batch, *spatial, channels] for a bare {option},",
+        )
+    _arguments.check_rank(rank, source)
+    sizes = _arguments.spatial_shape(name, x, rank)
+    if math.prod(x.shape[: -rank - 1]) > geometry.MAX_AXIS:
+        raise ValueError(f"the batch axes of {name} may hold at most 2^30 images together, not {x.shape}")
+    return sizes, _arguments.per_axis(option, value, rank, least)
+
+
+def _sliding(
+    x: Any, window_shape: PerAxis, strides: PerAxis, padding: Padding, dilation: PerAxis, ceil_mode: bool
+) -> tuple[jax.Array, tuple[Window, ...]]:
+    x = _arguments.array("x", x)
+    sizes, taps = _ranked("x", x, "window_shape", window_shape, least=1)
+    return x, _arguments.windows(sizes, taps, strides, dilation, padding, ceil_mode=bool(ceil_mode))
+
+
+def _adaptive(x: Any, output_shape: PerAxis) -> tuple[jax.Array, tuple[Window | Adaptive, ...]]:
+    x = _arguments.array("x", x)
+    sizes, outputs = _ranked("x", x, "output_shape", output_shape, least=0)
+    if 0 in sizes:
+        raise ValueError(f"an adaptive pool needs an element on each spatial axis of x, unlike {x.shape}")
+    windows = tuple(map(geometry.adaptive, sizes, outputs))
+    if math.prod(window.taps for window in windows) >= 2**31:
+        raise ValueError(f"output_shape={output_shape!r} makes windows of 2^31 elements or more from {sizes}")
+    return x, windows
+
+
+def _check_indices_fit(name: str, sizes: tuple[int, ...]) -> None:
+    if math.prod(sizes) >= 2**31:
+        raise ValueError(
+            f"indices are int32, so the spatial axes of {name} must hold under 2^31, unlike {sizes}"
+        )
+
+
+def _max(
+    op: str, x: jax.Array, windows: tuple[Window | Adaptive, ...], indexed: bool, backend: str | None
+) -> Any:
+    if not any(jnp.issubdtype(x.dtype, kind) for kind in (jnp.floating, jnp.integer)):
+        raise TypeError(f"{op} takes floats or integers, but x is {x.dtype}; cast it")
+    if indexed:
+        _check_indices_fit("x", tuple(window.size for window in windows))
+    return _run(PoolPass(op, "max", windows, keep=bool(indexed), backend=_arguments.backend(backend)), x)
+
+
+def _average(
+    op: str, x: jax.Array, windows: tuple[Window | Adaptive, ...], include_pad: bool, backend: str | None
+) -> jax.Array:
+    if not jnp.issubdtype(x.dtype, jnp.inexact):
+        raise TypeError(f"{op} takes floats, but x is {x.dtype}; cast it with x.astype(jnp.float32)")
+    backend = _arguments.backend(backend)
+    return _run(PoolPass(op, "average", windows, count_include_pad=bool(include_pad), backend=backend), x)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _run(options: PoolPass, x: jax.Array) -> Any:
+    y, *taps = options.bind(x, custom_vjp=True)
+    return (y, _xla.positions(options.windows, *taps)) if taps else y
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_unpool(options: UnpoolPass, shape: tuple[int, ...], y: jax.Array, indices: jax.Array) -> jax.Array:
+    batch, channels = y.shape[: -len(shape) - 1], y.shape[-1]
+    flat = (*batch, math.prod(y.shape[len(batch) : -1]), channels)
+    narrowed = indices.astype(np.int32)
+    if indices.dtype.itemsize > 4:
+        narrowed = jnp.where(narrowed.astype(indices.dtype) == indices, narrowed, -1)
+    (result,) = options.bind(y.reshape(flat), narrowed.reshape(flat), custom_vjp=True)
+    return result.reshape(*batch, *shape, channels)

@@ -1,0 +1,159 @@
+"""One JAX primitive for each pass, and the `jax.custom_vjp` that the public ops put round it.
+
+A primitive carries options and no plan: `vmap` changes its shapes after tracing, so it is planned while it is
+lowered. Its rules are the methods of its `Pass`.
+"""
+
+import abc
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+from cubek_jax import _dispatch
+from pallas_kernels import compat
+from pallas_kernels.blueprint import Blueprint
+from pallas_kernels.plan import Plan
+from pallas_kernels.problems import Array, Problem
+
+
+class Pass(abc.ABC):
+    """The options of one pass. Subclasses are frozen dataclasses."""
+
+    backend: str | None
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    def blueprint(self) -> Blueprint | None:
+        return None
+
+    @abc.abstractmethod
+    def problem(self, *operands: Array) -> Problem: ...
+
+    @abc.abstractmethod
+    def batched(self, operands: Sequence[jax.Array], size: int) -> tuple["Pass", Sequence[jax.Array]]:
+        """The pass and the operands that handle one more leading axis, of `size` or 1 in each operand."""
+
+    @abc.abstractmethod
+    def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        """The results and their tangents. None stands for a zero tangent."""
+
+    @abc.abstractmethod
+    def transpose(self, cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
+        """The cotangent of each operand that is an undefined primal, and None for the others."""
+
+    def plan(self, avals: Sequence[Any], platform: str) -> Plan:
+        return _dispatch.plan(
+            self.name, self.problem(*_arrays(avals)), self.backend, self.blueprint, platform
+        )
+
+    def bind(self, *operands: jax.Array, custom_vjp: bool = False) -> list[jax.Array]:
+        return primitive(self.name).bind(*operands, options=self, custom_vjp=custom_vjp)
+
+
+def _arrays(avals: Sequence[Any]) -> list[Array]:
+    return [Array(tuple(aval.shape), aval.dtype) for aval in avals]
+
+
+@functools.cache
+def primitive(name: str) -> core.Primitive:
+    p = core.Primitive(f"cubek_{name}")
+    p.multiple_results = True
+    p.def_impl(functools.partial(compat.apply_primitive, p))
+    p.def_abstract_eval(_abstract)
+    batching.primitive_batchers[p] = _batch
+    ad.primitive_jvps[p] = _jvp
+    ad.primitive_transposes[p] = _transpose
+    for platform in ("cpu", "cuda", None):
+        mlir.register_lowering(
+            p, functools.partial(_lower, platform or "another platform"), platform=platform
+        )
+    return p
+
+
+def _abstract(*avals: Any, options: Pass, custom_vjp: bool) -> list[Any]:
+    return [jax.core.ShapedArray(*result) for result in options.problem(*_arrays(avals)).results]
+
+
+def _lower(platform: str, ctx: Any, *operands: Any, options: Pass, custom_vjp: bool) -> Any:
+    run = functools.partial(_dispatch.run, options.plan(ctx.avals_in, platform))
+    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, options: Pass, custom_vjp: bool) -> Any:
+    """Runs outside the `custom_vjp`, so `grad(vmap(f))` differentiates one batched pass, not one per example."""
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    leading = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+    batched, arguments = options.batched(leading, size)
+    results = batched.bind(*arguments, custom_vjp=custom_vjp)
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, options: Pass, custom_vjp: bool) -> Any:
+    moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
+    if not jnp.issubdtype(
+        options.problem(*_arrays(list(map(jax.typeof, primals)))).results[0].dtype, jnp.inexact
+    ):
+        results, changes = options.bind(*primals), []
+    elif custom_vjp:
+        function = _of_some(functools.partial(_differentiable, options), primals)
+        results, changes = jax.jvp(function, [_where(moving, primals)], [moving])
+        changes = changes[:1]
+    else:
+        results, changes = options.jvp(primals, moving)
+    changes += [None] * (len(results) - len(changes))
+    zeros = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
+    return results, [zero if change is None else change for change, zero in zip(changes, zeros, strict=True)]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, options: Pass, custom_vjp: bool) -> list[Any]:
+    if isinstance(cotangents[0], ad.Zero):
+        return [None] * len(operands)
+    return options.transpose(cotangents[0], operands)
+
+
+def _where(chosen: Sequence[Any], values: Sequence[Any]) -> list[Any]:
+    return [None if choice is None else value for choice, value in zip(chosen, values, strict=True)]
+
+
+def _of_some(function: Any, fixed: Sequence[Any]) -> Any:
+    """`function` of a list in which None keeps that argument at its fixed value."""
+    return lambda some: function(*(old if new is None else new for new, old in zip(some, fixed, strict=True)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _differentiable(options: Pass, *operands: jax.Array) -> list[jax.Array]:
+    return options.bind(*operands)
+
+
+def _forward(options: Pass, *operands: Any) -> tuple[list[jax.Array], Any]:
+    """Saves only what the perturbed operands' gradients need. The adjoints are those of the `Pass`."""
+    function = _of_some(options.bind, [operand.value for operand in operands])
+
+    def split(some: list[Any]) -> tuple[jax.Array, list[jax.Array]]:
+        result, *others = function(some)
+        return result, others
+
+    result, pullback, others = jax.vjp(
+        split, [x.value if x.perturbed else None for x in operands], has_aux=True
+    )
+    return [result, *others], pullback
+
+
+def _backward(options: Pass, pullback: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+    cotangent = cotangents[0]
+    if isinstance(cotangent, SymbolicZero):
+        cotangent = jnp.zeros(cotangent.shape, cotangent.dtype)
+    return tuple(pullback(cotangent)[0])
+
+
+_differentiable.defvjp(_forward, _backward, symbolic_zeros=True)
