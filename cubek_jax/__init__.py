@@ -4,6 +4,7 @@ from cubek_jax._conv import conv, conv_transpose
 from cubek_jax._explain import explain
 from cubek_jax._matmul import matmul
 from cubek_jax._pools import adaptive_avg_pool, adaptive_max_pool, avg_pool, max_pool, max_unpool
+from cubek_jax._quantize import QuantizedArray, quantize
 from pallas_kernels.blueprint import Blueprint, Size
 from pallas_kernels.errors import SetupError
 from pallas_kernels.plan import Plan
@@ -13,6 +14,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Blueprint",
     "Plan",
+    "QuantizedArray",
     "SetupError",
     "Size",
     "adaptive_avg_pool",
@@ -24,4 +26,5 @@ __all__ = [
     "matmul",
     "max_pool",
     "max_unpool",
+    "quantize",
 ]

@@ -59,7 +59,6 @@ def conv(
         "conv",
         Form(windows, groups),
         (x, w),
-        (_with_batch(x, w), w.shape),
         (*x.shape[: -w.ndim + 1], *(window.outputs for window in windows), w.shape[-1]),
         bias=bias,
         channels=w.shape[-1],
@@ -107,7 +106,6 @@ def conv_transpose(
         "conv_transpose",
         Form(windows, groups),
         (w, x),
-        (w.shape, _with_batch(x, w)),
         (*x.shape[: -w.ndim + 1], *(window.size for window in windows), channels),
         bias=bias,
         channels=channels,
@@ -140,10 +138,6 @@ def _check_channels(x: jax.Array, w: jax.Array, expected: int, layout: str) -> N
         f"x of shape {x.shape} has {x.shape[-1]} channels, but w of shape {w.shape}, read as {layout}, "
         f"takes {expected}; {remedy}"
     )
-
-
-def _with_batch(x: jax.Array, w: jax.Array) -> tuple[int, ...]:
-    return (1,) * (w.ndim - x.ndim) + x.shape
 
 
 def _transposed_windows(

@@ -8,12 +8,13 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from cubek_jax import _arguments, _products
+from cubek_jax._quantize import QuantizedArray
 from pallas_kernels.problems import Form
 
 
 def matmul(
-    a: ArrayLike,
-    b: ArrayLike,
+    a: ArrayLike | QuantizedArray,
+    b: ArrayLike | QuantizedArray,
     bias: ArrayLike | None = None,
     *,
     transpose_a: bool = False,
@@ -27,7 +28,7 @@ def matmul(
     """`epilogue(a @ b + bias)`, broadcasting as `jnp.matmul` does, with no copy for a broadcast or a transpose.
 
     Args:
-      a: `[*batch, M, K]` or `[K]`.
+      a: `[*batch, M, K]` or `[K]`. Either operand, or both, may be a `QuantizedArray`.
       b: `[*batch, K, N]` or `[K]`.
       bias: `[N]`.
       transpose_a: whether `a` is `[*batch, K, M]`. A vector is its own transpose.
@@ -42,13 +43,14 @@ def matmul(
       >>> ck.matmul(jnp.ones((8, 2, 3)), jnp.ones((5, 3)), transpose_b=True).shape
       (8, 2, 5)
     """
-    a, b = _arguments.array("a", a), _arguments.array("b", b)
+    a = a if isinstance(a, QuantizedArray) else _arguments.array("a", a)
+    b = b if isinstance(b, QuantizedArray) else _arguments.array("b", b)
     if not a.ndim or not b.ndim:
         raise ValueError(
             f"a and b must have at least one axis, not shapes {a.shape} and {b.shape}; use a * b"
         )
-    form = Form(transpose_x=bool(transpose_a) and a.ndim > 1, transpose_w=bool(transpose_b) and b.ndim > 1)
-    left, right = a.shape if a.ndim > 1 else (1, *a.shape), b.shape if b.ndim > 1 else (*b.shape, 1)
+    form = Form(transpose_x=bool(transpose_a) and a.ndim > 1, transpose_w=bool(transpose_b) or b.ndim == 1)
+    left, right = ((1,) * (x.ndim == 1) + x.shape for x in (a, b))
     m, k = left[-2:][:: -1 if form.transpose_x else 1]
     depth, n = right[-2:][:: -1 if form.transpose_w else 1]
     if k != depth:
@@ -64,7 +66,6 @@ def matmul(
         "matmul",
         form,
         (a, b),
-        (left, right),
         batch + (m,) * (a.ndim > 1) + (n,) * (b.ndim > 1),
         bias=bias,
         channels=n,

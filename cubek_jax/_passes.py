@@ -13,7 +13,8 @@ from cubek_jax._epilogue import Epilogue
 from cubek_jax._primitives import Pass
 from pallas_kernels.blueprint import Blueprint
 from pallas_kernels.geometry import Adaptive, Window
-from pallas_kernels.problems import SLOTS, Array, Form, Pool, PoolKind, Product, Slot, Unpool
+from pallas_kernels.problems import SLOTS, Array, Form, Packed, Pool, PoolKind, Product, Slot, Unpool
+from pallas_kernels.quantization import Quantization
 
 # For each op, the role of the pass that gives x, w and y.
 ROLES = {
@@ -26,9 +27,10 @@ ROLES = {
 
 @dataclasses.dataclass(frozen=True)
 class ProductPass(Pass):
-    """Takes the two slots other than `slot`, in the order x, w, y, and then a bias if there is one.
+    """Takes the two slots other than `slot`, in the order x, w, y, then any scales, then any bias.
 
-    `summed` marks the instance axes that the result adds up. `blueprints` are those of the three slots.
+    `summed` marks the instance axes that the result adds up. `blueprints` and `quantizations` are those of
+    the three slots.
     """
 
     op: str
@@ -41,6 +43,7 @@ class ProductPass(Pass):
     precision: Any = None
     backend: str | None = None
     blueprints: tuple[Blueprint | None, ...] = (None, None, None)
+    quantizations: tuple[Quantization | None, ...] = (None, None, None)
 
     @property
     def name(self) -> str:
@@ -54,14 +57,25 @@ class ProductPass(Pass):
     def _factors(self) -> list[Slot]:
         return [slot for slot in SLOTS if slot != self.slot]
 
+    @property
+    def _quantized(self) -> dict[Slot, Quantization]:
+        return {slot: q for slot, q in zip(SLOTS, self.quantizations, strict=True) if q}
+
     def problem(self, *operands: Array) -> Product:
         arrays = dict(zip(self._factors, operands, strict=False))
-        spread = np.broadcast_shapes(*(operand.shape[: len(self.summed)] for operand in operands))
+        packed = {}
+        for (slot, q), scales in zip(self._quantized.items(), operands[2:], strict=False):
+            packed[slot] = Packed(q, arrays[slot], scales)
+            arrays[slot] = Array((*arrays[slot].shape[:-1], q.columns), q.dtype)
+        (bias,) = operands[2 + len(packed) :] or (None,)
+        spread = np.broadcast_shapes(*(a.shape[: len(self.summed)] for a in (*arrays.values(), bias) if a))
         instances = [1 if summed else size for summed, size in zip(self.summed, spread, strict=True)]
         arrays[self.slot] = Array((*instances, *self._core_shape(arrays)), self.dtype)
-        bias = operands[2] if len(operands) > 2 else None
         x, w, y = (arrays[slot] for slot in SLOTS)
-        return Product(self.form, self.slot, x, w, y, bias, self.epilogue, self.keep, self.precision)
+        first, second = map(packed.get, self._factors)
+        return Product(
+            self.form, self.slot, x, w, y, bias, self.epilogue, self.keep, self.precision, (first, second)
+        )
 
     def _core_shape(self, factors: dict[Slot, Array]) -> tuple[int, ...]:
         form = self.form
@@ -76,17 +90,23 @@ class ProductPass(Pass):
         return shape[:: order[self.slot]]
 
     def batched(self, operands: Sequence[jax.Array], size: int) -> tuple[Pass, Sequence[jax.Array]]:
-        return dataclasses.replace(self, summed=(False, *self.summed)), operands
+        arguments = list(operands)
+        for slot, scales in zip(self._quantized, operands[2:], strict=False):
+            # Scales that vary make a quantized factor vary, even if its codes are shared.
+            values = operands[i := self._factors.index(slot)]
+            arguments[i] = values if len(scales) == 1 else jnp.broadcast_to(values, (size, *values.shape[1:]))
+        return dataclasses.replace(self, summed=(False, *self.summed)), arguments
 
     def jvp(self, primals: Sequence[jax.Array], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         results = dataclasses.replace(self, keep=self.epilogue is not None).bind(*primals)
         sums = results[-1]
         linear = dataclasses.replace(self, epilogue=None, keep=False, dtype=sums.dtype)
-        (a, b, *_), (da, db, *dbias) = primals, tangents
+        (a, b), (da, db) = primals[:2], tangents[:2]
+        scales, dbias = primals[2:][: len(self._quantized)], tangents[2 + len(self._quantized) :]
         terms = [pair for pair in ((da, b), (a, db)) if all(factor is not None for factor in pair)]
         # The bias rides on the first term, so that its adjoint too is one of the kernels.
         first, *others = terms or [(jnp.zeros_like(a), jnp.zeros_like(b))]
-        (change,) = linear.bind(*first, *(t for t in dbias if t is not None))
+        (change,) = linear.bind(*first, *scales, *(t for t in dbias if t is not None))
         for term in others:
             change = change + linear.bind(*term)[0]
         change = jnp.broadcast_to(change, sums.shape)
@@ -97,14 +117,15 @@ class ProductPass(Pass):
 
     def transpose(self, cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
         values = {**dict(zip(self._factors, operands, strict=False)), self.slot: cotangent}
+        scales = operands[2:][: len(self._quantized)]
         gradients: list[Any] = [None] * len(operands)
         for i, aval in ((i, x.aval) for i, x in enumerate(operands) if ad.is_undefined_primal(x)):
             summed = tuple(size == 1 for size in aval.shape[: len(self.summed)])
-            if i == 2:
+            if i >= 2:
                 gradient = self._bias_gradient(cotangent, summed, aval.dtype).reshape(aval.shape)
             else:
                 adjoint = dataclasses.replace(self, slot=self._factors[i], summed=summed, dtype=aval.dtype)
-                (gradient,) = adjoint.bind(*(values[slot] for slot in adjoint._factors))
+                (gradient,) = adjoint.bind(*(values[slot] for slot in adjoint._factors), *scales)
             gradients[i] = jnp.broadcast_to(gradient, aval.shape)
         return gradients
 

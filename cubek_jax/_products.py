@@ -10,6 +10,7 @@ import numpy as np
 
 from cubek_jax import _arguments, _epilogue
 from cubek_jax._passes import ROLES, ProductPass
+from cubek_jax._quantize import QuantizedArray, ranked_scales
 from pallas_kernels import compat
 from pallas_kernels.blueprint import Blueprint
 from pallas_kernels.problems import SLOTS, Array, Form
@@ -21,8 +22,7 @@ Shape = tuple[int, ...]
 def apply(
     op: str,
     form: Form,
-    factors: Sequence[jax.Array],
-    views: Sequence[Shape],
+    factors: Sequence[jax.Array | QuantizedArray],
     result_shape: Shape,
     *,
     bias: Any,
@@ -33,33 +33,40 @@ def apply(
     backend: str | None,
     blueprint: Blueprints,
 ) -> jax.Array:
-    """Runs the forward pass of `op` on `factors` reshaped to `views`, which have the form's rank or more."""
-    operands, shapes = list(factors), list(views)
-    instances = max(map(len, views)) - form.rank
-    shapes = [(1,) * (instances + form.rank - len(shape)) + shape for shape in shapes]
-    if bias is not None:
-        operands.append(_arguments.array("bias", bias))
-        shapes.append((1,) * instances + (channels,))
-        if operands[2].shape != (channels,):
-            raise ValueError(
-                f"bias must have shape ({channels},), one per output channel, not {operands[2].shape}"
-            )
-
+    """Runs the forward pass of `op` on `factors`, which get leading axes of size 1 as needed."""
+    instances = max(form.rank, *(factor.ndim for factor in factors)) - form.rank
+    biases = [] if bias is None else [_arguments.array("bias", bias)]
+    if biases and biases[0].shape != (channels,):
+        raise ValueError(f"bias must have shape ({channels},), one per output channel, not {biases[0].shape}")
+    types = [factor.dtype if isinstance(factor, QuantizedArray) else factor for factor in factors]
     exact = all(factor.dtype in (np.int8, np.uint8) for factor in factors)
-    dtype = jnp.result_type(*([np.int32, *operands[2:]] if exact else operands))
-    if dtype == bool:
+    dtype = jnp.result_type(*([np.int32] if exact else types), *biases)
+    if dtype == np.bool_:
         raise TypeError(f"{op} takes numbers, not bool; cast the operands")
+    slot = SLOTS[ROLES[op].index("forward")]
+    quantized = {s: x for s, x in zip("xw", factors, strict=True) if isinstance(x, QuantizedArray)}
+    stored = [x.values if isinstance(x, QuantizedArray) else x for x in factors]
+    operands = [*stored, *map(ranked_scales, quantized.values()), *biases]
+    shapes = [(1,) * (instances + form.rank - x.ndim) + x.shape for x in operands[: 2 + len(quantized)]]
+    shapes += [(1,) * instances + (channels,)] * len(biases)
+    packed = (
+        [isinstance(x, QuantizedArray) for x in factors] + [True] * len(quantized) + [False] * len(biases)
+    )
     options = functools.partial(
         ProductPass,
         op,
         form,
-        SLOTS[ROLES[op].index("forward")],
+        slot,
         (False,) * instances,
         precision=compat.canonicalize_precision(precision),
         backend=_arguments.backend(backend),
         blueprints=_blueprints(op, blueprint),
+        quantizations=tuple(quantized[s].quantization if s in quantized else None for s in SLOTS),
     )
-    dtypes = [x.dtype if _is_widened_exactly(x, dtype) else dtype for x in operands]
+    dtypes = [
+        x.dtype if kept or _is_widened_exactly(x, dtype) else dtype
+        for x, kept in zip(operands, packed, strict=True)
+    ]
     wanted = dtype if out_dtype is None else _result_dtype(out_dtype)
     sums = options(wanted).problem(*map(Array, shapes, dtypes)).finishing
     traced = None if epilogue is None else _epilogue.trace(epilogue, result_shape, sums)

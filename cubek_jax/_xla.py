@@ -37,8 +37,13 @@ def _adjoint(
     return jax.linear_transpose(function, jax.ShapeDtypeStruct(shape, cotangent.dtype))(cotangent)[0]
 
 
-def _product(problem: Product, a: jax.Array, b: jax.Array, bias: jax.Array | None = None) -> list[jax.Array]:
-    shape, rank = problem.result.shape, problem.form.rank
+def _product(problem: Product, *operands: jax.Array) -> list[jax.Array]:
+    shape, rank, others = problem.result.shape, problem.form.rank, iter(operands[2:])
+    a, b = (
+        p.quantization.dequantize(x, next(others)) if p else x
+        for x, p in zip(operands[:2], problem.packed, strict=True)
+    )
+    bias = next(others, None)
     sums = jnp.zeros(shape, problem.accumulator) if is_empty(problem) else _sums(problem, a, b)
     sums = jnp.broadcast_to(sums.astype(problem.finishing), shape)
     if bias is not None:

@@ -44,6 +44,10 @@ class Blueprint:
       buffering: "double" loads the next right-hand tile along n before it multiplies the present one.
       unroll: whether the inner K loop is unrolled.
       bias_first: whether the bias is the first accumulator, rather than added to the finished sum.
+      lhs_swizzle: on Hopper, the bytes (0 for none, 32, 64 or 128) over which the left stage is swizzled in
+        shared memory; None for the widest that fits.
+      rhs_swizzle: the same for the right stage.
+      loading: on Hopper, "cyclic" for one copy per stage or "tilewise" for one per tile; None means "cyclic".
     """
 
     tile: Size
@@ -58,6 +62,9 @@ class Blueprint:
     buffering: Buffering = "single"
     unroll: bool = False
     bias_first: bool = False
+    lhs_swizzle: int | None = None
+    rhs_swizzle: int | None = None
+    loading: Loading | None = None
 
     def __post_init__(self) -> None:
         for level in ("tile", "partition", "stage"):
@@ -100,8 +107,12 @@ class Blueprint:
         for name, values in (counts | {"batch": (self.batch,), "split_k": (self.split_k,)}).items():
             whole = all(isinstance(value, numbers.Integral) and value > 0 for value in values)
             require(whole, f"{name} must hold positive integers", **{name: getattr(self, name)})
-        orders = (None, *get_args(Order))
-        choices = {"lhs_order": orders, "rhs_order": orders, "buffering": get_args(Buffering)}
+        choices: dict[str, tuple[object, ...]] = {
+            **dict.fromkeys(("lhs_order", "rhs_order"), (None, *get_args(Order))),
+            **dict.fromkeys(("lhs_swizzle", "rhs_swizzle"), (None, 0, 32, 64, 128)),
+            "buffering": get_args(Buffering),
+            "loading": (None, *get_args(Loading)),
+        }
         for name, valid in choices.items():
             require(getattr(self, name) in valid, f"{name} must be in {valid}", **{name: getattr(self, name)})
         require(

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.geometry import Adaptive, Window
+from pallas_kernels.quantization import Quantization
 
 Slot = Literal["x", "w", "y"]
 SLOTS: tuple[Slot, ...] = ("x", "w", "y")
@@ -62,12 +63,21 @@ class Form:
         return len(self.windows) + 2
 
 
+class Packed(NamedTuple):
+    """How a quantized factor is stored. Both arrays have its rank."""
+
+    quantization: Quantization
+    values: Array
+    scales: Array
+
+
 @dataclasses.dataclass(frozen=True)
 class Product:
     """One of `x`, `w` and `y` from the other two: the forward pass of a form, or one of its two adjoints.
 
     An instance axis on which the result has size 1 is summed. `bias` is `[*instances, channels]`. With
-    `keep`, a second result holds the sum before the epilogue.
+    `keep`, a second result holds the sum before the epilogue. `packed` says which factors are quantized;
+    `x`, `w` and `y` are then the arrays that they stand for.
     """
 
     form: Form
@@ -79,6 +89,7 @@ class Product:
     epilogue: Callable[[Any], Any] | None = None
     keep: bool = False
     precision: Any = None
+    packed: tuple[Packed | None, Packed | None] = (None, None)
 
     @property
     def factors(self) -> tuple[Array, ...]:
@@ -86,7 +97,9 @@ class Product:
 
     @property
     def operands(self) -> tuple[Array, ...]:
-        return (*self.factors, self.bias) if self.bias else self.factors
+        """The two factors as they are stored, the scales of those that are quantized, and the bias."""
+        stored = [p.values if p else factor for factor, p in zip(self.factors, self.packed, strict=True)]
+        return (*stored, *(p.scales for p in self.packed if p), *([self.bias] if self.bias else []))
 
     @property
     def result(self) -> Array:
@@ -105,7 +118,7 @@ class Product:
     @property
     def finishing(self) -> np.dtype:
         """The dtype that the bias is added in, and that the epilogue sees."""
-        dtype = accumulator(*(operand.dtype for operand in self.operands))
+        dtype = accumulator(*(array.dtype for array in (*self.factors, self.bias) if array))
         widens = self.result.dtype.itemsize > dtype.itemsize and self.result.dtype.kind == dtype.kind
         return self.result.dtype if widens else dtype
 

@@ -6,12 +6,12 @@ import numpy as np
 
 from pallas_kernels.blueprint import Blueprint
 from pallas_kernels.contraction import Contraction, axes_of, contraction
-from pallas_kernels.problems import Product
 from pallas_kernels.cpu import loaders
 from pallas_kernels.cpu.tiling import Tiling
 from pallas_kernels.device import Cpu
 from pallas_kernels.errors import require
 from pallas_kernels.geometry import cdiv
+from pallas_kernels.problems import Product
 
 MAX_SCRATCH_BYTES = 1 << 30
 _MAX_UNROLLED = 4096
@@ -35,6 +35,12 @@ def has_lanes_across_groups(c: Contraction) -> bool:
 def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
     c, dtype = contraction(problem), problem.accumulator
     blueprint.check_fields()
+    for knob in ("lhs_swizzle", "rhs_swizzle", "loading"):
+        require(
+            getattr(blueprint, knob) is None,
+            f"{knob} is for Hopper alone",
+            **{knob: getattr(blueprint, knob)},
+        )
     tile, partition = blueprint.tile, blueprint.partition
     one_vector = tile.m == 1 and 1 in (tile.n, tile.k) and int(tile.n * tile.k).bit_count() == 1
     require(

@@ -27,6 +27,8 @@ def unsupported(problem: Problem) -> str | None:
     """Why these kernels cannot run the problem, if they cannot."""
     refused = [a for a in (*problem.operands, *problem.results) if a.dtype not in _FLOATS + _INTEGERS]
     if isinstance(problem, Product):
+        if any(problem.packed):
+            return "quantized operands"
         refused += [a for a in problem.factors if a.dtype in _INTEGERS and a.dtype.itemsize > 1]
         if not isinstance(problem.precision, tuple | None):
             return f"the CPU kernels do not take the dot algorithm {problem.precision}"

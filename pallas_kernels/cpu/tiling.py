@@ -105,7 +105,7 @@ class Tiling:
         for axis in reversed(axes):
             size, room = round_up(sizes[axis], self.unit(axis)), budget
             taps = math.prod(sizes[other] for other in axes if is_tap(other))
-            if axis == axes[-1] and not is_tap(axis) and 1 < taps and budget < size * taps:
+            if axis == axes[-1] and not is_tap(axis) and taps > 1 and budget < size * taps:
                 line = max(CACHE_LINE // self.accumulator.itemsize, self.unit(axis))
                 room = min(budget, max(line, budget // taps // line * line))
             blocks[axis] = min(size, room) if axis == axes[-1] else cdiv(size, cdiv(size, room))
