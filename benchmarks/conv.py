@@ -1,0 +1,78 @@
+"""Convolution beside XLA and PyTorch.
+
+python -m benchmarks.conv --workloads=dense,mobilenet_56
+python -m benchmarks.conv --shape='{"x": [8, 32, 32, 64], "window": [3, 3], "out_channels": 64}'
+"""
+
+import functools
+import math
+from typing import Any
+
+import jax
+from absl import app
+from jax import lax
+
+import cubek_jax as ck
+from benchmarks import harness, ops
+
+_DEFAULTS = {"strides": 1, "padding": 0, "dilation": 1, "groups": 1}
+
+
+def operand_shapes(spec: ops.Spec) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    channels = [spec["x"][-1], spec["out_channels"]][:: -1 if spec["family"] == "transposed" else 1]
+    return tuple(spec["x"]), (*spec["window"], channels[0] // spec.get("groups", 1), channels[1])
+
+
+def ours(spec: ops.Spec) -> Any:
+    op = ck.conv_transpose if spec["family"] == "transposed" else ck.conv
+    return functools.partial(op, **{name: spec.get(name, default) for name, default in _DEFAULTS.items()})
+
+
+def _xla(spec: ops.Spec, x: jax.Array, w: jax.Array) -> jax.Array:
+    rank = len(spec["window"])
+    strides, dilation = [spec["strides"]] * rank, [spec["dilation"]] * rank
+    layouts = tuple(layout.replace("*", "DHW"[-rank:]) for layout in ("N*C", "*IO", "N*C"))
+    if spec["family"] == "transposed":
+        padding = [((taps - 1) * spec["dilation"] - spec["padding"],) * 2 for taps in spec["window"]]
+        return lax.conv_transpose(x, w, strides, padding, dilation, layouts, transpose_kernel=True)
+    padding = [(spec["padding"],) * 2] * rank
+    return lax.conv_general_dilated(x, w, strides, padding, None, dilation, layouts, spec["groups"])
+
+
+def _torch(spec: ops.Spec, x: Any, w: Any) -> Any:
+    """PyTorch has no channels-last layout in 1-D, so a signal is an image of one row."""
+    import torch
+
+    rank = len(spec["window"])
+    if rank == 1:
+        x, w = x[:, None], w[None]
+    options = {
+        name: [_DEFAULTS[name]] * (rank == 1) + [spec[name]] * rank
+        for name in ("strides", "padding", "dilation")
+    }
+    name = f"conv{'_transpose' * (spec['family'] == 'transposed')}{max(rank, 2)}d"
+    weight = w.movedim((-1, -2), (0, 1))
+    y = getattr(torch, name)(
+        x.movedim(-1, 1), weight, None, options.pop("strides"), groups=spec["groups"], **options
+    )
+    return y.movedim(1, -1).squeeze(1) if rank == 1 else y.movedim(1, -1)
+
+
+def build(spec: ops.Spec) -> harness.Case:
+    spec = _DEFAULTS | spec
+    x, w = ops.random(*operand_shapes(spec))
+    xla = functools.partial(_xla, spec)
+    positions = x.shape if spec["family"] == "transposed" else jax.eval_shape(xla, x, w).shape
+    return ops.case(
+        spec,
+        [x, w],
+        functools.partial(ours(spec), blueprint=ops.blueprint()),
+        xla,
+        functools.partial(_torch, spec),
+        flops_per_pass=2 * math.prod(positions[:-1]) * w.size,
+        torch_orders=[None, (w.ndim - 1, *range(w.ndim - 1))],
+    )
+
+
+if __name__ == "__main__":
+    app.run(functools.partial(ops.main, "conv", build))

@@ -1,0 +1,160 @@
+"""What the benchmarks share: common flags, checking, interleaved timing and the report."""
+
+import dataclasses
+import importlib.resources
+import importlib.util
+import json
+import pathlib
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from absl import app, flags
+
+from benchmarks import machine
+
+WORKLOADS = flags.DEFINE_list("workloads", [], "Names or families of workloads; by default all.")
+PEERS = flags.DEFINE_list(
+    "peers", ["xla", "torch"], "The rivals. PyTorch is left out where it is not installed."
+)
+SECONDS = flags.DEFINE_float("seconds", 1.0, "Timing per rival and workload, at least.", lower_bound=0)
+JSON = flags.DEFINE_string("json", None, "A file for the results, which benchmarks.chart can draw.")
+flags.register_validator("peers", lambda peers: set(peers) <= {"xla", "torch"}, "may name xla and torch")
+
+OURS = "ours"
+_ROUNDS = 5
+# PyTorch's and XLA's idle threads spin for a while, on the cores that the next rival needs.
+_SETTLE = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    """One workload. Each rival computes the same list of arrays and waits for it; one is named `OURS`.
+
+    Attributes:
+      expected: gives the results to check ours against. By default every peer's are used.
+      tolerance: the relative L2 distance allowed for each array.
+      flops: the arithmetic that the work needs, for the share of the machine's peak.
+      traffic: the bytes that it must read and write.
+    """
+
+    name: str
+    family: str
+    rivals: Mapping[str, Callable[[], Sequence[Any]]]
+    tolerance: float = 1e-4
+    flops: float = 0
+    traffic: float = 0
+    expected: Callable[[], Sequence[Any]] | None = None
+
+
+def peers() -> list[str]:
+    return [peer for peer in PEERS.value if peer != "torch" or importlib.util.find_spec("torch")]
+
+
+def chosen(specs: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The workloads that `--workloads` names."""
+    known = {spec[key] for spec in specs for key in ("name", "family") if key in spec}
+    if unknown := set(WORKLOADS.value) - known:
+        raise app.UsageError(f"unknown workloads {sorted(unknown)}; choose from {sorted(known)}")
+    return [spec for spec in specs if {spec["name"], spec.get("family")} & set(WORKLOADS.value or known)]
+
+
+def workloads(kind: str) -> list[dict[str, Any]]:
+    listed = json.loads(importlib.resources.files("benchmarks").joinpath("workloads.json").read_text())
+    return [{"family": kind} | spec for spec in listed[kind] if not spec.get("gpu_only")]
+
+
+def jitted(function: Callable[..., Any], *args: Any) -> Callable[[], Sequence[Any]]:
+    compiled = jax.jit(function)
+    return lambda: jax.tree.leaves(jax.block_until_ready(compiled(*args)))
+
+
+def _as_numpy(array: Any) -> np.ndarray:
+    return array.detach().float().numpy() if hasattr(array, "detach") else np.asarray(array, np.float32)
+
+
+def check(case: Case) -> None:
+    """Also compiles and warms up every rival."""
+    ours = [_as_numpy(array) for array in case.rivals[OURS]()]
+    others = {name: rival for name, rival in case.rivals.items() if name != OURS}
+    for name, rival in (others or {"the reference": case.expected or case.rivals[OURS]}).items():
+        for i, (actual, expected) in enumerate(zip(ours, map(_as_numpy, rival()), strict=True)):
+            distance = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-30)
+            if not distance <= case.tolerance:
+                sys.exit(
+                    f"{case.name}: result {i} is {distance:.1e} from {name}'s, over {case.tolerance:.0e}"
+                )
+
+
+def race(rivals: Mapping[str, Callable[[], Any]], seconds: float) -> dict[str, list[float]]:
+    """The seconds of each call. Rivals take turns, so that a noisy spell hits them all."""
+    times: dict[str, list[float]] = {name: [] for name in rivals}
+    for _ in range(_ROUNDS):
+        for name, rival in rivals.items():
+            if sum(times[name]) > 4 * seconds and len(times[name]) > 1:
+                continue
+            time.sleep(_SETTLE)
+            end = time.perf_counter() + seconds / _ROUNDS
+            while True:
+                start = time.perf_counter()
+                rival()
+                times[name].append(time.perf_counter() - start)
+                if start + times[name][-1] >= end:
+                    break
+    return times
+
+
+def _summary(case: Case, times: dict[str, list[float]], peak: machine.Peak) -> dict[str, Any]:
+    quartiles = {name: np.percentile(samples, [25, 50, 75]) for name, samples in times.items()}
+    ours = quartiles[OURS][1]
+    ratios = {name: median / ours for name, (_, median, _) in quartiles.items() if name != OURS}
+    shares = {"fma": case.flops / peak.flops / ours, "memory": case.traffic / peak.bandwidth / ours}
+    bound = max(shares, key=shares.__getitem__)
+    return {
+        "name": case.name,
+        "family": case.family,
+        "milliseconds": {name: 1e3 * median for name, (_, median, _) in quartiles.items()},
+        "spread": {name: (high - low) / median for name, (low, median, high) in quartiles.items()},
+        "ratios": ratios | ({"best": min(ratios.values())} if len(ratios) > 1 else {}),
+        "bound": bound,
+        "share_of_peak": shares[bound],
+    }
+
+
+def _line(row: dict[str, Any]) -> str:
+    cells = [f"{row['name']:22}"]
+    for name, milliseconds in row["milliseconds"].items():
+        ratio = f" {row['ratios'][name]:6.2f}x" if name != OURS else ""
+        cells.append(f"{name} {milliseconds:8.2f} ms ±{row['spread'][name]:<4.0%}{ratio}")
+    if row["share_of_peak"]:
+        cells.append(f"{row['share_of_peak']:4.0%} of {row['bound']} peak")
+    return " | ".join(cells)
+
+
+def run(title: str, cases: Iterable[Callable[[], Case]]) -> None:
+    """Builds, checks, times and prints one case at a time. A ratio above 1 means that ours is faster."""
+    peak, builders, rows = machine.peak(), list(cases), []
+    print(f"{title}\n{machine.describe()}; {peak}\nmedian ±interquartile range; a ratio above 1 is a win")
+    for i, build in enumerate(builders, 1):
+        print(f"[{i}/{len(builders)}]", end=" ", file=sys.stderr, flush=True)
+        check(case := build())
+        rows.append(_summary(case, race(case.rivals, SECONDS.value), peak))
+        print(_line(rows[-1]), flush=True)
+    for family in dict.fromkeys(row["family"] for row in rows):
+        members = [row["ratios"] for row in rows if row["family"] == family]
+        for peer in members[0] if len(members) > 1 else ():
+            ratios = [member[peer] for member in members]
+            mean = statistics.geometric_mean(ratios)
+            print(f"{family} against {peer}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
+    if JSON.value:
+        report = {
+            "title": title,
+            "machine": machine.describe(),
+            "peak": dataclasses.asdict(peak),
+            "rows": rows,
+        }
+        pathlib.Path(JSON.value).write_text(json.dumps(report, indent=1) + "\n")

@@ -1,0 +1,64 @@
+"""What this machine can do at best, measured with two small Pallas kernels."""
+
+import dataclasses
+import importlib.metadata
+import importlib.util
+import timeit
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+
+from pallas_kernels import native
+from pallas_kernels.cpu import scalars
+from pallas_kernels.cpu.call import Call
+from pallas_kernels.problems import Array
+
+_PROGRAMS, _TRIPS, _ROW = 64, 1 << 16, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Peak:
+    """On all cores: f32 FLOP/s from registers, and bytes/s read from an array larger than any cache."""
+
+    flops: float
+    bandwidth: float
+
+    def __str__(self) -> str:
+        return f"peaks of {self.flops / 1e9:.0f} GFLOP/s and {self.bandwidth / 1e9:.0f} GB/s"
+
+
+def describe() -> str:
+    target = native.settings().target
+    versions = [
+        f"{p} {importlib.metadata.version(p)}" for p in ("jax", "torch") if importlib.util.find_spec(p)
+    ]
+    return ", ".join([f"{target.device.cores} cores of {target.cpu} ({target.device.name})", *versions])
+
+
+def peak() -> Peak:
+    device = native.settings().target.device
+    lanes = device.vector_bytes // 4
+    width = lanes * device.registers * 3 // 4
+
+    def multiply(x_ref: Any, out_ref: Any) -> None:
+        factor = x_ref[0, 0]
+        out_ref[...] = scalars.loop(_TRIPS, lambda _, total: total * factor + factor, x_ref[0])
+
+    def read(x_ref: Any, out_ref: Any) -> None:
+        out_ref[...] = scalars.loop(_TRIPS // 2, lambda i, total: total + x_ref[i], x_ref[0])
+
+    def seconds(kernel: Any, rows: int, columns: int) -> float:
+        x = jnp.full((_PROGRAMS, rows, columns), 0.5, np.float32)
+        source = Array(x.shape, x.dtype), pl.BlockSpec((None, rows, columns), lambda i: (i, 0, 0))
+        result = Array((_PROGRAMS, columns), x.dtype), pl.BlockSpec((None, columns), lambda i: (i, 0))
+        call = Call(
+            kernel.__name__, kernel, (_PROGRAMS,), ["parallel"], [source], [result], lanes, flops=1 << 30
+        )
+        run = jax.jit(lambda x: call(x, using=native.settings()))
+        return min(timeit.repeat(lambda: jax.block_until_ready(run(x)), number=1, repeat=12))
+
+    flops = 2 * _PROGRAMS * _TRIPS * width / seconds(multiply, 1, width)
+    return Peak(flops, 4 * _PROGRAMS * (_TRIPS // 2) * _ROW / seconds(read, _TRIPS // 2, _ROW))

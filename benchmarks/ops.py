@@ -1,0 +1,125 @@
+"""What the benchmarks of single ops share: their flags, and one case from three spellings of an op."""
+
+import ast
+import functools
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from absl import app, flags
+
+import cubek_jax as ck
+from benchmarks import harness
+
+SHAPE = flags.DEFINE_string(
+    "shape", None, "One workload of your own, as JSON like an entry of workloads.json."
+)
+DTYPE = flags.DEFINE_enum(
+    "dtype", "float32", ["float32", "bfloat16", "float16", "float64"], "The operands' dtype."
+)
+PASS = flags.DEFINE_enum(
+    "pass", "both", ["forward", "both"], "The forward pass alone, or with all gradients."
+)
+BACKEND = flags.DEFINE_enum("backend", None, ["cpu", "hopper", "interpret", "xla"], "Our backend.")
+BLUEPRINT = flags.DEFINE_string(
+    "blueprint",
+    None,
+    "Forces the forward pass, written as ck.explain prints it: 'tile=1x8x1 partition=6x2x4 ...'.",
+)
+EXPLAIN = flags.DEFINE_bool("explain", False, "Print each workload's plans.")
+
+Spec = dict[str, Any]
+
+
+def blueprint() -> ck.Blueprint | None:
+    if BLUEPRINT.value is None:
+        return None
+    fields: dict[str, Any] = dict(word.split("=") for word in BLUEPRINT.value.split())
+    for name, text in fields.items():
+        if name in ("tile", "partition", "stage"):
+            fields[name] = ck.Size(*map(int, text.split("x")))
+        elif not text.islower():
+            fields[name] = ast.literal_eval(text)
+    return ck.Blueprint(**fields)
+
+
+def random(*shapes: Sequence[int]) -> list[jax.Array]:
+    rng = np.random.default_rng(0)
+    return [jnp.asarray(rng.standard_normal(shape, np.float32), DTYPE.value) for shape in shapes]
+
+
+def _jax_rival(
+    function: Callable[..., jax.Array], cotangent: jax.Array, operands: Sequence[jax.Array]
+) -> Any:
+    def both(cotangent: jax.Array, *operands: jax.Array) -> Any:
+        result, vjp = jax.vjp(function, *operands)
+        return result, vjp(cotangent)
+
+    return (both, cotangent, *operands) if PASS.value == "both" else (function, *operands)
+
+
+def _torch_rival(
+    function: Callable[..., Any], cotangent: jax.Array, operands: Sequence[jax.Array], orders: Sequence[Any]
+) -> Callable[[], Sequence[Any]]:
+    import torch
+
+    def tensor(x: jax.Array, order: Any) -> Any:
+        """With our axes, and in memory in `order`."""
+        values = torch.tensor(np.asarray(x, np.float32)).to(getattr(torch, DTYPE.value))
+        return values.permute(order).contiguous().permute(*np.argsort(order)) if order else values
+
+    both = PASS.value == "both"
+    tensors = [tensor(x, order).requires_grad_(both) for x, order in zip(operands, orders, strict=True)]
+    incoming = tensor(cotangent, None)
+
+    def run() -> Sequence[Any]:
+        result = function(*tensors)
+        return [result, *torch.autograd.grad(result, tensors, incoming)] if both else [result]
+
+    return run
+
+
+def case(
+    spec: Spec,
+    operands: Sequence[jax.Array],
+    ours: Callable[..., jax.Array],
+    xla: Callable[..., jax.Array],
+    torch: Callable[..., Any],
+    *,
+    flops_per_pass: float = 0,
+    torch_orders: Sequence[Any] = (None, None),
+    variants: dict[str, Callable[..., jax.Array]] | None = None,
+) -> harness.Case:
+    """`variants` are further JAX spellings to race. `torch_orders` gives PyTorch its own memory layouts."""
+    (cotangent,) = random(jax.eval_shape(xla, *operands).shape)
+    spellings = {harness.OURS: functools.partial(ours, backend=BACKEND.value), **(variants or {})}
+    spellings |= {"xla": xla} if "xla" in harness.peers() else {}
+    rivals = {name: harness.jitted(*_jax_rival(f, cotangent, operands)) for name, f in spellings.items()}
+    if "torch" in harness.peers():
+        rivals["torch"] = _torch_rival(torch, cotangent, operands, torch_orders[: len(operands)])
+    if EXPLAIN.value:
+        print(ck.explain(*_jax_rival(spellings[harness.OURS], cotangent, operands)))
+    passes = 1 + len(operands) * (PASS.value == "both")
+    return harness.Case(
+        spec["name"],
+        spec["family"],
+        rivals,
+        tolerance=1e-4 if cotangent.dtype.itemsize > 2 else 5e-2,
+        flops=passes * flops_per_pass,
+        traffic=passes * sum(x.nbytes for x in (cotangent, *operands)),
+        expected=harness.jitted(*_jax_rival(xla, cotangent, operands)),
+    )
+
+
+def main(kind: str, build: Callable[[Spec], harness.Case], argv: Sequence[str]) -> None:
+    if argv[1:]:
+        raise app.UsageError(f"unexpected arguments {argv[1:]}")
+    if DTYPE.value == "float64":
+        jax.config.update("jax_enable_x64", True)
+    own = SHAPE.value and [{"name": "shape", "family": kind} | json.loads(SHAPE.value)]
+    specs = own or harness.chosen(harness.workloads(kind))
+    passes = "forward and gradients" if PASS.value == "both" else "forward"
+    harness.run(f"{kind}, {DTYPE.value}, {passes}", [functools.partial(build, spec) for spec in specs])
