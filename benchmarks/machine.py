@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_kernels import native
-from pallas_kernels.cpu import scalars
+from pallas_kernels import native, scalars
 from pallas_kernels.cpu.call import Call
 from pallas_kernels.problems import Array
 

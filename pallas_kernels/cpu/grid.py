@@ -11,10 +11,10 @@ from typing import Any
 
 from jax.experimental import pallas as pl
 
+from pallas_kernels import scalars as s
 from pallas_kernels.contraction import Dim, Dims, first_outputs, shift_names
-from pallas_kernels.cpu import scalars as s
-from pallas_kernels.cpu.scalars import Scalar
 from pallas_kernels.cpu.tiling import Stage, Tiling
+from pallas_kernels.scalars import Scalar
 
 
 def _outer_axes(t: Tiling) -> tuple[str, ...]:

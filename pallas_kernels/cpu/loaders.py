@@ -11,11 +11,11 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
+from pallas_kernels import scalars as s
 from pallas_kernels.contraction import Terms
 from pallas_kernels.cpu import grid
-from pallas_kernels.cpu import scalars as s
-from pallas_kernels.cpu.scalars import Scalar
 from pallas_kernels.cpu.tiling import COLUMN, PANEL, Run, Stage, Tiling
+from pallas_kernels.scalars import Scalar
 
 Position = Mapping[str, Scalar]  # Within the block, by axis.
 

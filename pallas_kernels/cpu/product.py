@@ -20,15 +20,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels import scalars as s
 from pallas_kernels.contraction import Dims, axes_of
 from pallas_kernels.cpu import grid, loaders
-from pallas_kernels.cpu import scalars as s
 from pallas_kernels.cpu.call import Call
 from pallas_kernels.cpu.loaders import Loader, Position
-from pallas_kernels.cpu.scalars import Scalar
 from pallas_kernels.cpu.tiling import COLUMN, PANEL, Tiling
 from pallas_kernels.cpu.writers import Writer
 from pallas_kernels.problems import Array, Product
+from pallas_kernels.scalars import Scalar
 
 Tiles = list[list[jax.Array]]  # One vector for each row and column of the partition.
 

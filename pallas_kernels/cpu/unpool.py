@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_kernels.cpu import scalars as s
+from pallas_kernels import scalars as s
 from pallas_kernels.cpu.call import Call
-from pallas_kernels.cpu.scalars import Scalar
 from pallas_kernels.device import CACHE_LINE, Cpu
 from pallas_kernels.geometry import cdiv
 from pallas_kernels.problems import Array, Unpool
+from pallas_kernels.scalars import Scalar
 
 
 def _width(problem: Unpool) -> int:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
+from pallas_kernels import scalars as s
 from pallas_kernels.contraction import Dims, axes_of
 from pallas_kernels.cpu import grid
-from pallas_kernels.cpu import scalars as s
 from pallas_kernels.cpu.call import Call
 from pallas_kernels.cpu.loaders import Position, index, span
 from pallas_kernels.cpu.tiling import Tiling
