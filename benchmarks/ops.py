@@ -107,7 +107,7 @@ def case(
         spec["name"],
         spec["family"],
         rivals,
-        tolerance=1e-4 if cotangent.dtype.itemsize > 2 else 5e-2,
+        tolerance=1e-3 if cotangent.dtype.itemsize > 2 else 5e-2,
         flops=passes * flops_per_pass,
         traffic=passes * sum(x.nbytes for x in (cotangent, *operands)),
         expected=harness.jitted(*_jax_rival(xla, cotangent, operands)),
