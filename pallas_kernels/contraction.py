@@ -8,9 +8,11 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from pallas_kernels.geometry import MAX_AXIS, Window, cdiv
-from pallas_kernels.problems import SLOTS, Array, Product
+from pallas_kernels.problems import SLOTS, Array, Packed, Product
+from pallas_kernels.quantization import Quantization
 
 Terms = tuple[tuple[str, int], ...]
 
@@ -19,7 +21,8 @@ Terms = tuple[tuple[str, int], ...]
 class Dim:
     """A dimension of `size` elements, indexed by `offset + sum(axis * factor for axis, factor in terms)`.
 
-    Under a stride phase it is also moved by the scalar named `shift`, which lies in `[0, slack]`.
+    Under a stride phase it is also moved by the scalar named `shift`, which lies in `[0, slack]`. In the codes
+    and scales of a quantized operand, each element serves `per` values of that index.
     """
 
     size: int
@@ -27,6 +30,7 @@ class Dim:
     offset: int = 0
     shift: str | None = None
     slack: int = 0
+    per: int = 1
 
     def reach(self, extents: Mapping[str, int]) -> tuple[int, int]:
         """The first and last index, less the offset, while each axis runs from 0 through its extent."""
@@ -35,6 +39,15 @@ class Dim:
 
 
 Dims = tuple[Dim, ...]
+_SCALAR = (Dim(1, ()),)
+
+
+class Stored(NamedTuple):
+    """The codes and scales of a quantized operand."""
+
+    quantization: Quantization
+    values: Dims
+    scales: Dims
 
 
 def axes_of(dims: Dims) -> list[str]:
@@ -46,7 +59,7 @@ class Contraction:
     """The operands are free reshapes of the problem's, and `swapped` if its second factor is `lhs`.
 
     A strided adjoint is one dense sum for each phase, the input's position modulo the stride. `phases` maps
-    each such axis of taps to its window.
+    each such axis of taps to its window. `stored` describes `lhs` and `rhs` where they are quantized.
     """
 
     sizes: Mapping[str, int]
@@ -57,6 +70,7 @@ class Contraction:
     phases: Mapping[str, Window]
     n: str
     swapped: bool
+    stored: tuple[Stored | None, Stored | None]
 
     @functools.cached_property
     def k(self) -> tuple[str, ...]:
@@ -104,8 +118,15 @@ def contraction(problem: Product) -> Contraction:
     sizes, arrays, phases = _describe(problem)
     lhs, rhs = {"y": "xw", "w": "xy", "x": "yw"}[problem.slot]
     operands = [arrays[lhs], arrays[rhs], arrays[problem.slot], arrays["bias"]]
+    factors = [slot for slot in SLOTS if slot != problem.slot]
+    for slot, packed in zip(factors, problem.packed, strict=True):
+        operands += _stored(packed, arrays[slot]) if packed else [(), ()]
     sizes, operands = _merged(*_squeezed(sizes, operands, kept=set(phases)))
-    left, right, out, bias = operands
+    left, right, out, bias, *others = operands
+    first, second = (
+        packed and Stored(packed.quantization, values or _SCALAR, scales or _SCALAR)
+        for packed, values, scales in zip(problem.packed, others[::2], others[1::2], strict=True)
+    )
 
     # Vectors run along the result's last axis, so the operand that has it goes on the right. If it would
     # have to be transposed for that, the product is treated as having a single column.
@@ -121,7 +142,22 @@ def contraction(problem: Product) -> Contraction:
         sizes = {"sum": 1, **sizes}
         left, right = (_plain(sizes, "sum"), *left), (_plain(sizes, "sum"), *right)
     swapped = flip != (problem.slot == "x")
-    return Contraction(sizes, left or (Dim(1, ()),), right, out, bias or (Dim(1, ()),), phases, n, swapped)
+    stored = (second, first) if swapped else (first, second)
+    return Contraction(sizes, left or _SCALAR, right, out, bias or _SCALAR, phases, n, swapped, stored)
+
+
+def _stored(packed: Packed, dims: Dims) -> list[Dims]:
+    """The dimensions of the codes and of the scales, from those of the matrices that they stand for."""
+    q, rank = packed.quantization, len(packed.values.shape)
+    axes = [f"instance{i}" for i in range(rank - 2)] + [
+        axis for axis in axes_of(dims[-3:]) if axis != "group"
+    ]
+    scales = [
+        Dim(size, ((axis, 1),), per=q.block_size if q.block_size and i - rank == q.axis else 1)
+        for i, (axis, size) in enumerate(zip(axes, packed.scales.shape, strict=True))
+        if size > 1
+    ]
+    return [(*dims[:-1], Dim(packed.values.shape[-1], dims[-1].terms, per=q.per_byte)), tuple(scales)]
 
 
 def _describe(problem: Product) -> tuple[dict[str, int], dict[str, Dims], dict[str, Window]]:

@@ -81,6 +81,11 @@ def unravel(index: Scalar, shape: Sequence[int]) -> list[Scalar]:
     return coordinates
 
 
+def span(start: Scalar, length: int | None) -> Any:
+    """An entry of an indexer: a slice, or the one element if `length` is None."""
+    return int32(start) if length is None else pl.ds(int32(start), length)
+
+
 def loop(count: Scalar, body: Callable[[Scalar, Carry], Carry], carry: Carry, unroll: int = 1) -> Carry:
     """`fori_loop` from 0, but with an int32 index under x64 too, and unrolled even if `count` is traced."""
     if _is(count, 1):

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_kernels import scalars as s
 from pallas_kernels.contraction import Terms
 from pallas_kernels.cpu import grid
+from pallas_kernels.cpu.sources import Plain, Source
 from pallas_kernels.cpu.tiling import COLUMN, PANEL, Run, Stage, Tiling
-from pallas_kernels.scalars import Scalar
+from pallas_kernels.scalars import Scalar, span
 
 Position = Mapping[str, Scalar]  # Within the block, by axis.
 
@@ -24,36 +24,30 @@ def index(origin: Scalar, terms: Terms, position: Position) -> Scalar:
     return s.add(origin, *(s.mul(position[axis], factor) for axis, factor in terms))
 
 
-def span(start: Scalar, length: int | None) -> Any:
-    """An entry of an indexer: a slice, or the one element if `length` is None."""
-    return s.int32(start) if length is None else pl.ds(s.int32(start), length)
-
-
 @dataclasses.dataclass(frozen=True)
 class Loader:
-    """Reads tiles from `ref`, whose dimensions are `origin + terms`."""
+    """Reads tiles from `source`, whose dimensions are `origin + terms`."""
 
     t: Tiling
-    ref: Any
+    source: Source
     dims: Sequence[tuple[Scalar, Terms]]
 
     def tile(self, position: Position) -> jax.Array:
         """A vector if the operand has the lane axis, else a scalar."""
-        along = (self.t.lane_axis, COLUMN)
-        entries = [
-            span(index(origin, terms, position), self.t.lanes if any(a in along for a, _ in terms) else None)
-            for origin, terms in self.dims
+        starts = [index(origin, terms, position) for origin, terms in self.dims]
+        along = [
+            i for i, (_, terms) in enumerate(self.dims) if {self.t.lane_axis, COLUMN} & dict(terms).keys()
         ]
-        return self.ref[tuple(entries)].astype(self.t.accumulator)
+        return self.source.read(starts, dict.fromkeys(along, self.t.lanes)).astype(self.t.accumulator)
 
 
-def loader(t: Tiling, stage: Stage, block_ref: Any, stage_ref: Any, at: grid.Point) -> Loader:
+def loader(t: Tiling, stage: Stage, source: Source, stage_ref: Any, at: grid.Point) -> Loader:
     """Packs the block, if the stage is a packed one."""
     if not stage.is_packed:
         dims = [(s.sub(at.shift(dim), dim.reach(t.blocks)[0]), dim.terms) for dim in stage.dims]
-        return Loader(t, block_ref, dims)
-    s.when(at.has_terms, _Packer(t, stage, block_ref, stage_ref, at).pack)
-    return Loader(t, stage_ref, [(run.origin, run.terms) for run in stage.runs])
+        return Loader(t, source, dims)
+    s.when(at.has_terms, _Packer(t, stage, source, stage_ref, at).pack)
+    return Loader(t, Plain(stage_ref), [(run.origin, run.terms) for run in stage.runs])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +56,7 @@ class _Packer:
 
     t: Tiling
     stage: Stage
-    block_ref: Any
+    source: Source
     stage_ref: Any
     at: grid.Point
 
@@ -94,8 +88,7 @@ class _Packer:
             s.add(self.at.shift(dim), *(s.mul(places[run], run.step) for run in runs if run.dim == i))
             for i, dim in enumerate(dims)
         ]
-        piece = self.block_ref[tuple(span(start, chunks.get(i)) for i, start in enumerate(starts))]
-        piece = piece.astype(self.t.accumulator)
+        piece = self.source.read(starts, chunks).astype(self.t.accumulator)
         order = list(chunks)
         if order != sorted(order):
             piece = piece.T

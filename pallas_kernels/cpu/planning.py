@@ -27,8 +27,6 @@ def unsupported(problem: Problem) -> str | None:
     """Why these kernels cannot run the problem, if they cannot."""
     refused = [a for a in (*problem.operands, *problem.results) if a.dtype not in _FLOATS + _INTEGERS]
     if isinstance(problem, Product):
-        if any(problem.packed):
-            return "quantized operands"
         refused += [a for a in problem.factors if a.dtype in _INTEGERS and a.dtype.itemsize > 1]
         if not isinstance(problem.precision, tuple | None):
             return f"the CPU kernels do not take the dot algorithm {problem.precision}"
@@ -76,8 +74,8 @@ def calls(name: str, problem: Problem, blueprint: Blueprint, device: Cpu) -> lis
 
 def launch(plan: Plan, operands: Sequence[Any], using: native.Settings) -> list[jax.Array]:
     problem, arrays = plan.problem, list(operands)
-    if isinstance(problem, Product) and contraction(problem).swapped:
-        arrays[:2] = arrays[1::-1]
+    if isinstance(problem, Product):
+        arrays = product.arranged(problem, arrays)
     if isinstance(problem, Pool):
         arrays += pool.tables(problem)
     for call in calls(plan.op, problem, plan.blueprint, using.target.device):

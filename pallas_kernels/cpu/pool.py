@@ -23,11 +23,10 @@ from jax.experimental import pallas as pl
 from pallas_kernels import scalars as s
 from pallas_kernels.blueprint import Blueprint, Size
 from pallas_kernels.cpu.call import Call
-from pallas_kernels.cpu.loaders import span
 from pallas_kernels.device import Cpu
 from pallas_kernels.geometry import Adaptive, Window, cdiv
 from pallas_kernels.problems import Array, Pool, accumulator, lowest
-from pallas_kernels.scalars import Scalar
+from pallas_kernels.scalars import Scalar, span
 
 _BYTES_PER_PROGRAM = 256 << 10
 _PIECE = 512

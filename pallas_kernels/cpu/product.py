@@ -21,8 +21,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import scalars as s
-from pallas_kernels.contraction import Dims, axes_of
-from pallas_kernels.cpu import grid, loaders
+from pallas_kernels.contraction import Dims, axes_of, contraction
+from pallas_kernels.cpu import grid, loaders, sources
 from pallas_kernels.cpu.call import Call
 from pallas_kernels.cpu.loaders import Loader, Position
 from pallas_kernels.cpu.tiling import COLUMN, PANEL, Tiling
@@ -40,8 +40,15 @@ def call(name: str, problem: Product, t: Tiling) -> Call:
     def view(dims: Dims, array: Array) -> Array:
         return Array(tuple(dim.size for dim in dims), array.dtype)
 
-    factors = zip((t.lhs, t.rhs), problem.factors[:: -1 if c.swapped else 1], strict=True)
-    inputs = [(view(stage.dims, array), grid.operand_spec(t, stage)) for stage, array in factors]
+    inputs = []
+    order = -1 if c.swapped else 1
+    factors = zip((t.lhs, t.rhs), problem.factors[::order], problem.packed[::order], c.stored, strict=True)
+    for stage, array, packed, stored in factors:
+        if packed and stored:
+            pairs = (stored.values, packed.values), (stored.scales, packed.scales)
+            inputs += [(view(dims, part), sources.quantized_spec(t, stage, dims)) for dims, part in pairs]
+        else:
+            inputs.append((view(stage.dims, array), grid.operand_spec(t, stage)))
     if problem.bias:
         inputs.append((view(c.bias, problem.bias), grid.result_spec(t, c.bias, per_split=False)))
     results = [view(c.out, result) for result in problem.results]
@@ -60,14 +67,31 @@ def call(name: str, problem: Product, t: Tiling) -> Call:
     )
 
 
-def _kernel(problem: Product, t: Tiling, lhs_ref: Any, rhs_ref: Any, *refs: Any) -> None:
-    *out_refs, lhs_stage_ref, rhs_stage_ref, sums_ref = refs
-    bias_ref = out_refs.pop(0) if problem.bias else None
-    at = grid.point(t)
+def arranged(problem: Product, operands: Sequence[Any]) -> list[Any]:
+    """The problem's operands in the kernel's order: the left one and its scales, the right one, the bias."""
+    others = iter(operands[2:])
+    factors = [
+        [x, next(others)] if packed else [x] for x, packed in zip(operands[:2], problem.packed, strict=True)
+    ]
+    left, right = factors[:: -1 if contraction(problem).swapped else 1]
+    return [*left, *right, *others]
+
+
+def _kernel(problem: Product, t: Tiling, *refs: Any) -> None:
+    *arrays, lhs_stage_ref, rhs_stage_ref, sums_ref = refs
+    at, remaining = grid.point(t), iter(arrays)
+    left, right = (
+        sources.Quantized(t, dims, stored, next(remaining), next(remaining), at.starts)
+        if stored
+        else sources.Plain(next(remaining))
+        for dims, stored in zip((t.c.lhs, t.c.rhs), t.c.stored, strict=True)
+    )
+    bias_ref = next(remaining) if problem.bias else None
+    out_refs = list(remaining)
 
     def block() -> None:
-        lhs = loaders.loader(t, t.lhs, lhs_ref, lhs_stage_ref, at)
-        rhs = loaders.loader(t, t.rhs, rhs_ref, rhs_stage_ref, at)
+        lhs = loaders.loader(t, t.lhs, left, lhs_stage_ref, at)
+        rhs = loaders.loader(t, t.rhs, right, rhs_stage_ref, at)
         _Block(t, at, lhs, rhs, Writer(problem, t, at, bias_ref, out_refs), sums_ref).run()
 
     s.when(isinstance(at.steps, int) or s.less(at.step, at.steps), block)

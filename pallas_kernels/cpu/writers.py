@@ -13,10 +13,11 @@ from pallas_kernels import scalars as s
 from pallas_kernels.contraction import Dims, axes_of
 from pallas_kernels.cpu import grid
 from pallas_kernels.cpu.call import Call
-from pallas_kernels.cpu.loaders import Position, index, span
+from pallas_kernels.cpu.loaders import Position, index
 from pallas_kernels.cpu.tiling import Tiling
 from pallas_kernels.geometry import cdiv
 from pallas_kernels.problems import Array, Product
+from pallas_kernels.scalars import span
 
 _SUM_BLOCK, _SUM_CHUNK = 1 << 14, 32
 

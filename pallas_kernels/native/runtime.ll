@@ -28,6 +28,7 @@ declare ptr @malloc(i64)
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
 declare ptr @memset(ptr, i32, i64)
+declare i32 @madvise(ptr, i64, i32)
 declare i32 @sched_yield()
 declare i32 @pthread_key_create(ptr, ptr)
 declare ptr @pthread_getspecific(i64)
@@ -222,14 +223,34 @@ exit:
   ret i64 %bytes
 }
 
-; Copies the data pointers of a list of buffers to `out`, and fills the buffers with NaN if `poison`.
-define internal void @collect(%List %list, ptr %out, i1 %poison) nounwind {
+; Asks Linux for huge pages (advice 14) under the whole ones in a result, as NumPy does for its large arrays.
+; A result is often fresh memory, and faulting it in 4 KB at a time takes longer than most pools do.
+define internal void @advise(ptr %data, i64 %bytes) nounwind {
+entry:
+  %start = ptrtoint ptr %data to i64
+  %end = add i64 %start, %bytes
+  %start.up = add i64 %start, 2097151
+  %first = and i64 %start.up, -2097152
+  %last = and i64 %end, -2097152
+  %any = icmp ugt i64 %last, %first
+  br i1 %any, label %ask, label %exit
+ask:
+  %pages = inttoptr i64 %first to ptr
+  %length = sub i64 %last, %first
+  call i32 @madvise(ptr %pages, i64 %length, i32 14)
+  br label %exit
+exit:
+  ret void
+}
+
+; Copies the data pointers of a list of buffers to `out`. Results are filled with NaN if `poison`.
+define internal void @collect(%List %list, ptr %out, i1 %results, i1 %poison) nounwind {
 entry:
   %count = extractvalue %List %list, 2
   %buffers = extractvalue %List %list, 4
   br label %head
 head:
-  %i = phi i64 [0, %entry], [%following, %copy], [%following, %fill]
+  %i = phi i64 [0, %entry], [%following, %copy], [%following, %prepare], [%following, %fill]
   %more = icmp slt i64 %i, %count
   br i1 %more, label %copy, label %exit
 copy:
@@ -240,9 +261,12 @@ copy:
   %out.at = getelementptr ptr, ptr %out, i64 %i
   store ptr %data, ptr %out.at
   %following = add i64 %i, 1
+  br i1 %results, label %prepare, label %head
+prepare:
+  %bytes = call i64 @buffer_bytes(ptr %buffer)
+  call void @advise(ptr %data, i64 %bytes)
   br i1 %poison, label %fill, label %head
 fill:
-  %bytes = call i64 @buffer_bytes(ptr %buffer)
   call ptr @memset(ptr %data, i32 255, i64 %bytes)
   br label %head
 exit:
@@ -290,8 +314,8 @@ start:
   %count = add i64 %input.count, %output.count
   %buffers = alloca ptr, i64 %count
   %results = getelementptr ptr, ptr %buffers, i64 %input.count
-  call void @collect(%List %inputs, ptr %buffers, i1 false)
-  call void @collect(%List %outputs, ptr %results, i1 %checked)
+  call void @collect(%List %inputs, ptr %buffers, i1 false, i1 false)
+  call void @collect(%List %outputs, ptr %results, i1 true, i1 %checked)
   %job.4 = insertvalue %Job { i64 1, i64 0, i64 0, ptr null, ptr null, ptr null, i64 0, i64 0, i1 0 },
       ptr %program, 4
   %job.5 = insertvalue %Job %job.4, ptr %buffers, 5

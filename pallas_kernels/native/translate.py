@@ -112,9 +112,12 @@ def _convert(context: Context, eqn: Any, x: Value) -> Value:
 @_rule("bitcast_convert_type")
 def _bitcast(context: Context, eqn: Any, x: Value) -> Value:
     b, (dtype, shape) = context.b, _result(eqn)
-    if dtype.itemsize != x.dtype.itemsize:
-        raise CompileError(f"a bitcast must keep the element size, unlike {x.dtype} to {dtype}")
-    return _map(b, dtype, shape, lambda vec: elementwise.bitcast(b, vec, dtype, vec.width), x)
+    ratio = dtype.itemsize // x.dtype.itemsize
+    if not ratio:
+        raise CompileError(f"a bitcast may join elements but not split them, unlike {x.dtype} to {dtype}")
+    widths = values.row_widths(shape, b.lanes) * math.prod(shape[:-1])
+    parts = zip(x.cut(b, [ratio * width for width in widths]), widths, strict=True)
+    return values.from_vectors(b, dtype, shape, [elementwise.bitcast(b, vec, dtype, w) for vec, w in parts])
 
 
 @_rule("select_n")

@@ -90,10 +90,13 @@ class Value:
         """The vectors of the standard layout."""
         if self.places is None:
             return list(self.parts)
-        widths = row_widths(self.shape, b.lanes) * math.prod(self.shape[:-1])
+        return self.cut(b, row_widths(self.shape, b.lanes) * math.prod(self.shape[:-1]))
+
+    def cut(self, b: Builder, widths: Sequence[int]) -> list[Vec]:
+        """The elements in row-major order, as vectors of these widths."""
         if len(self.parts) == 1 == self.parts[0].width:
             return [b.splat(self.parts[0], width) for width in widths]
-        lanes = iter([(self.parts[p // _SLOTS], p % _SLOTS) for p in self.places.ravel().tolist()])
+        lanes = iter([(self.parts[p // _SLOTS], p % _SLOTS) for p in self.located().ravel().tolist()])
         return _gather(b, [[next(lanes) for _ in range(width)] for width in widths])
 
     def index(self, b: Builder) -> Affine:

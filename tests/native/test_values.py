@@ -1,10 +1,13 @@
 """Arithmetic and rearranging inside a kernel, against Pallas' interpreter."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import pallas as pl
 
 from tests.native.kernels import agree_on, like, random, run
 
@@ -106,3 +109,41 @@ def test_dots():
     agree_on(lambda x, y: (1 + x @ y, x[0] @ y, jnp.einsum("ik,jk->ij", x, x)), x, y, tolerance=1e-5)
     x, y = random((3, 9), np.int8), random((9, 8), np.int8, seed=1)
     agree_on(lambda x, y: jnp.dot(x, y, preferred_element_type=np.int32), x, y)
+
+
+def test_a_bitcast_joins_bytes():
+    agree_on(lambda x: lax.bitcast_convert_type(x, np.int32), random((2, 11, 4), np.uint8))
+
+
+def test_rounding():
+    x = np.concatenate([np.arange(-6, 7) / 2, [0.49999997, 2**23 + 1, np.inf, np.nan]]).astype(np.float32)
+    agree_on(lambda x: (jnp.round(x), lax.round(x)), x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "logistic", "erf", "erfc"])
+def test_transcendentals_are_within_a_few_ulps(name, dtype):
+    sizes = np.concatenate(
+        [np.geomspace(1e-30, 1e30, 400), np.linspace(0, 30, 1500), [87, 88.5, 700, np.inf]]
+    )
+    x = np.concatenate([sizes, -sizes, [np.nan] * 32]).astype(dtype)
+    exact = {
+        "logistic": lambda x: 1 / (1 + np.exp(-x)),
+        "erf": np.vectorize(math.erf),
+        "erfc": np.vectorize(math.erfc),
+    }
+
+    def kernel(x_ref, out_ref):
+        out_ref[...] = getattr(lax, name)(x_ref[...])
+
+    spec = pl.BlockSpec((16,), lambda i: (i,))
+    (result,) = run(
+        kernel, x, grid=(x.size // 16,), in_specs=[spec], out_specs=spec, out_shape=like(x.shape, dtype)
+    )
+    with np.errstate(all="ignore"):
+        expected = (exact.get(name) or getattr(np, name))(x.astype(np.float64)).astype(dtype)
+        # erfc(x) moves by 2 x^2 ulps with the last bit of x.
+        ulps = 4 + (60 + np.clip(np.nan_to_num(x), 0, 30) ** 2 if name == "erfc" else 4 * (name == "erf"))
+        info = np.finfo(dtype)
+        close = np.isclose(result, expected, ulps * info.eps, 4 * info.tiny, equal_nan=True)
+    assert close.all(), (x[~close], result[~close], expected[~close])
