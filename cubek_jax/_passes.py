@@ -1,7 +1,9 @@
 """The passes, with their batching rules, derivatives and adjoints. Each adjoint is another pass."""
 
+import abc
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
+from cubek_jax import _elementwise, _sharding, _xla
 from cubek_jax._epilogue import Epilogue
-from cubek_jax._primitives import Pass
+from cubek_jax._primitives import Pass, arrays
+from cubek_jax._sharding import Cuts, Names
 from pallas_kernels.blueprint import Blueprint
 from pallas_kernels.geometry import Adaptive, Window
 from pallas_kernels.problems import SLOTS, Array, Form, Packed, Pool, PoolKind, Product, Slot, Unpool
@@ -21,8 +25,10 @@ ROLES = {
     "matmul": ("lhs_grad", "rhs_grad", "forward"),
     "conv": ("input_grad", "weight_grad", "forward"),
     "conv_transpose": ("forward", "weight_grad", "input_grad"),
+    "sum_pool": ("grad", "weight_grad", "forward"),
     "bias": ("input_grad", "grad", "forward"),
 }
+HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,16 +68,16 @@ class ProductPass(Pass):
         return {slot: q for slot, q in zip(SLOTS, self.quantizations, strict=True) if q}
 
     def problem(self, *operands: Array) -> Product:
-        arrays = dict(zip(self._factors, operands, strict=False))
+        slots = dict(zip(self._factors, operands, strict=False))
         packed = {}
         for (slot, q), scales in zip(self._quantized.items(), operands[2:], strict=False):
-            packed[slot] = Packed(q, arrays[slot], scales)
-            arrays[slot] = Array((*arrays[slot].shape[:-1], q.columns), q.dtype)
+            packed[slot] = Packed(q, slots[slot], scales)
+            slots[slot] = Array((*slots[slot].shape[:-1], q.columns), q.dtype)
         (bias,) = operands[2 + len(packed) :] or (None,)
-        spread = np.broadcast_shapes(*(a.shape[: len(self.summed)] for a in (*arrays.values(), bias) if a))
+        spread = np.broadcast_shapes(*(a.shape[: len(self.summed)] for a in (*slots.values(), bias) if a))
         instances = [1 if summed else size for summed, size in zip(self.summed, spread, strict=True)]
-        arrays[self.slot] = Array((*instances, *self._core_shape(arrays)), self.dtype)
-        x, w, y = (arrays[slot] for slot in SLOTS)
+        slots[self.slot] = Array((*instances, *self._core_shape(slots)), self.dtype)
+        x, w, y = (slots[slot] for slot in SLOTS)
         first, second = map(packed.get, self._factors)
         return Product(
             self.form, self.slot, x, w, y, bias, self.epilogue, self.keep, self.precision, (first, second)
@@ -88,6 +94,44 @@ class ProductPass(Pass):
         else:
             shape = (x[0], *(window.outputs for window in form.windows), w[-1])
         return shape[:: order[self.slot]]
+
+    def _names(self, slot: Slot) -> Names:
+        form, spatial = self.form, (None,) * len(self.form.windows)
+        inputs, depth, outputs = ("in", "in", "out") if form.groups == 1 else ("group", None, "group")
+        core: dict[Slot, Names] = {
+            "x": ("batch", *spatial, inputs)[:: -1 if form.transpose_x else 1],
+            "w": (*spatial, depth, outputs)[:: -1 if form.transpose_w else 1],
+            "y": ("batch", *spatial, outputs),
+        }
+        return (*(f"instance{i}" for i in range(len(self.summed))), *core[slot])
+
+    def cuts(self, *operands: Array) -> Cuts:
+        problem, result = self.problem(*operands), self._names(self.slot)
+        names = [self._names(slot) for slot in (*self._factors, *self._quantized)]
+        names += [(*result[: len(self.summed)], result[-1])] if problem.bias else []
+        limits = {"group": self.form.groups}
+        for slot, q in self._quantized.items():
+            # A shard holds whole bytes and whole blocks.
+            for axis, unit in ((-1, q.per_byte), (q.axis, q.block_size or 1)):
+                name, size = str(self._names(slot)[axis]), getattr(problem, slot).shape[axis]
+                if unit > 1:
+                    limits[name] = math.gcd(limits.get(name, 0), 1 if size % unit else size // unit)
+        return Cuts.of(problem, names, result, **limits)
+
+    def on_shard(
+        self, counts: Mapping[str, int], add_up: _sharding.AddUp, *operands: jax.Array
+    ) -> list[jax.Array]:
+        quantizations = tuple(
+            q and dataclasses.replace(q, columns=q.columns // counts.get(str(self._names(slot)[-1]), 1))
+            for slot, q in zip(SLOTS, self.quantizations, strict=True)
+        )
+        form = dataclasses.replace(self.form, groups=self.form.groups // counts.get("group", 1))
+        local = dataclasses.replace(self, form=form, quantizations=quantizations)
+        if add_up is None:
+            return local.bind(*operands)
+        problem, stored = local.problem(*arrays(operands)), 2 + len(self._quantized)
+        partial = dataclasses.replace(local, epilogue=None, keep=False, dtype=problem.accumulator)
+        return _xla.finish(problem, add_up(partial.bind(*operands[:stored])[0]), *operands[stored:])
 
     def batched(self, operands: Sequence[jax.Array], size: int) -> tuple[Pass, Sequence[jax.Array]]:
         arguments = list(operands)
@@ -109,10 +153,10 @@ class ProductPass(Pass):
         (change,) = linear.bind(*first, *scales, *(t for t in dbias if t is not None))
         for term in others:
             change = change + linear.bind(*term)[0]
-        change = jnp.broadcast_to(change, sums.shape)
+        change = _sharding.like(jnp.broadcast_to(change, sums.shape), jax.typeof(sums))
         if self.epilogue is None:
             return results, [change]
-        finished = jax.jvp(self.epilogue, (sums,), (change,))[1].astype(self.dtype)
+        finished = _elementwise.tangent(self.epilogue, self.dtype, [sums], [change])
         return results[: 1 + self.keep], [finished, change][: 1 + self.keep]
 
     def transpose(self, cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
@@ -133,11 +177,9 @@ class ProductPass(Pass):
         """A one times each row, with every row an instance that is summed."""
         summed += (True,) * (self.form.rank - 1)
         rows = cotangent[..., None, :]
-        adding = ProductPass("bias", Form(), "w", summed, dtype, precision=_HIGHEST, backend=self.backend)
+        adding = ProductPass("bias", Form(), "w", summed, dtype, precision=HIGHEST, backend=self.backend)
         return adding.bind(jnp.ones((1,) * rows.ndim, rows.dtype), rows)[0]
 
-
-_HIGHEST = (jax.lax.Precision.HIGHEST,) * 2
 
 _ADJOINTS: dict[PoolKind, PoolKind] = {"max_pick": "max_route", "average": "average_spread"}
 _ADJOINTS |= {adjoint: kind for kind, adjoint in _ADJOINTS.items()}
@@ -156,8 +198,18 @@ class _Linear(Pass):
     def transpose(self, cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
         return self.adjoint().bind(cotangent, *operands[1:]) + [None] * len(operands[1:])
 
-    def adjoint(self) -> Pass:
-        raise NotImplementedError
+    def cuts(self, *operands: Array) -> Cuts:
+        batch = len(operands[0].shape) - self.rank - 1
+        names = (*(f"batch{i}" for i in range(batch)), *[None] * self.rank, "channel")
+        return Cuts.of(self.problem(*operands), [names] * len(operands), names)
+
+    @property
+    @abc.abstractmethod
+    def rank(self) -> int:
+        """The number of spatial axes."""
+
+    @abc.abstractmethod
+    def adjoint(self) -> Pass: ...
 
 
 @dataclasses.dataclass(frozen=True)
@@ -172,6 +224,10 @@ class PoolPass(_Linear):
     @property
     def name(self) -> str:
         return self.op + _SUFFIXES.get(self.kind, "")
+
+    @property
+    def rank(self) -> int:
+        return len(self.windows)
 
     def problem(self, *operands: Array) -> Pool:
         return Pool(self.kind, self.windows, operands[0], self.keep, self.count_include_pad)
@@ -196,6 +252,10 @@ class UnpoolPass(_Linear):
     @property
     def name(self) -> str:
         return "max_unpool_grad" if self.is_adjoint else "max_unpool"
+
+    @property
+    def rank(self) -> int:
+        return 1
 
     def problem(self, *operands: Array) -> Unpool:
         return Unpool(operands[0], operands[1], self.places, self.is_adjoint)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cubek_jax import _arguments, _xla
+from cubek_jax import _arguments, _sharding, _xla
 from cubek_jax._arguments import Padding, PerAxis
 from cubek_jax._passes import PoolPass, UnpoolPass
 from pallas_kernels import geometry
@@ -27,7 +27,9 @@ def max_pool(
     return_indices: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """The maximum of each window. The first maximum wins a tie, a NaN beats every number, and padding never wins.
+    """The maximum of each window.
+
+    The first maximum wins a tie, a NaN beats every number, and padding never wins.
 
     Args:
       x: `[*batch, *spatial, channels]`, of floats or integers.
@@ -182,6 +184,7 @@ def _run(options: PoolPass, x: jax.Array) -> Any:
 def _run_unpool(options: UnpoolPass, shape: tuple[int, ...], y: jax.Array, indices: jax.Array) -> jax.Array:
     batch, channels = y.shape[: -len(shape) - 1], y.shape[-1]
     flat = (*batch, math.prod(y.shape[len(batch) : -1]), channels)
+    y, indices = (_sharding.gathered(x, range(len(batch), x.ndim - 1)) for x in (y, indices))
     narrowed = indices.astype(np.int32)
     if indices.dtype.itemsize > 4:
         narrowed = jnp.where(narrowed.astype(indices.dtype) == indices, narrowed, -1)

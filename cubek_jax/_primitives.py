@@ -1,12 +1,12 @@
 """One JAX primitive for each pass, and the `jax.custom_vjp` that the public ops put round it.
 
-A primitive carries options and no plan: `vmap` changes its shapes after tracing, so it is planned while it is
-lowered. Its rules are the methods of its `Pass`.
+A primitive carries options and no plan: `vmap` and sharding change its shapes after tracing, so it is planned
+while it is lowered. Its rules are the methods of its `Pass`.
 """
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,9 +15,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from cubek_jax import _dispatch
+from cubek_jax import _dispatch, _sharding, _xla
 from pallas_kernels import compat
 from pallas_kernels.blueprint import Blueprint
+from pallas_kernels.errors import SetupError
 from pallas_kernels.plan import Plan
 from pallas_kernels.problems import Array, Problem
 
@@ -50,16 +51,26 @@ class Pass(abc.ABC):
     def transpose(self, cotangent: jax.Array, operands: Sequence[Any]) -> list[Any]:
         """The cotangent of each operand that is an undefined primal, and None for the others."""
 
+    @abc.abstractmethod
+    def cuts(self, *operands: Array) -> _sharding.Cuts:
+        """The axes along which the pass can be sharded."""
+
+    def on_shard(
+        self, counts: Mapping[str, int], add_up: _sharding.AddUp, *operands: jax.Array
+    ) -> list[jax.Array]:
+        """A `_sharding.Shard`."""
+        return self.bind(*operands)
+
     def plan(self, avals: Sequence[Any], platform: str) -> Plan:
-        return _dispatch.plan(
-            self.name, self.problem(*_arrays(avals)), self.backend, self.blueprint, platform
-        )
+        return _dispatch.plan(self.name, self.problem(*arrays(avals)), self.backend, self.blueprint, platform)
 
     def bind(self, *operands: jax.Array, custom_vjp: bool = False) -> list[jax.Array]:
+        # Under shard_map, the transpose of this cast is what sums a weight's gradient across the shards.
+        operands = compat.match_varying_axes(*operands)
         return primitive(self.name).bind(*operands, options=self, custom_vjp=custom_vjp)
 
 
-def _arrays(avals: Sequence[Any]) -> list[Array]:
+def arrays(avals: Sequence[Any]) -> list[Array]:
     return [Array(tuple(aval.shape), aval.dtype) for aval in avals]
 
 
@@ -80,16 +91,36 @@ def primitive(name: str) -> core.Primitive:
 
 
 def _abstract(*avals: Any, options: Pass, custom_vjp: bool) -> list[Any]:
-    return [jax.core.ShapedArray(*result) for result in options.problem(*_arrays(avals)).results]
+    return _sharding.result_types(options.cuts(*arrays(avals)), avals)
 
 
 def _lower(platform: str, ctx: Any, *operands: Any, options: Pass, custom_vjp: bool) -> Any:
-    run = functools.partial(_dispatch.run, options.plan(ctx.avals_in, platform))
-    return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+    plan, mesh = options.plan(ctx.avals_in, platform), _sharding.mesh_of(ctx.avals_in)
+    if plan.backend == "cpu" and compat.is_for_export(ctx):
+        plan = _exported(options, plan)
+    run = functools.partial(_dispatch.run, plan)
+    if plan.backend == "xla" or _xla.is_empty(plan.problem):
+        return compat.lower_without_mesh(run, ctx, *operands)
+    cuts, shard = options.cuts(*arrays(ctx.avals_in)), options.on_shard
+    # XLA cannot call back for a shard from inside a shard_map, so there the automatic axes are gathered.
+    if (mesh.explicit_axes and not mesh.auto_axes) or (mesh.auto_axes and mesh.manual_axes):
+        return mlir.lower_fun(functools.partial(_sharding.by_types, cuts, shard))(ctx, *operands)
+    if compat.automatic_devices(ctx) > 1:
+        run = functools.partial(_sharding.by_compiler, cuts, shard)
+    return compat.lower_without_mesh(run, ctx, *operands)
+
+
+def _exported(options: Pass, plan: Plan) -> Plan:
+    if options.backend or options.blueprint:
+        raise SetupError(
+            f"{plan.op} asks for a CPU kernel, which is machine code in this process and cannot be exported; "
+            'pass backend="xla", or neither a backend nor a blueprint'
+        )
+    return Plan(plan.problem, "xla", op=plan.op)
 
 
 def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, options: Pass, custom_vjp: bool) -> Any:
-    """Runs outside the `custom_vjp`, so `grad(vmap(f))` differentiates one batched pass, not one per example."""
+    """Runs outside the `custom_vjp`, so `grad(vmap(f))` differentiates one pass, not one per example."""
     pairs = list(zip(operands, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     leading = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
@@ -99,10 +130,10 @@ def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, options: Pass
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, options: Pass, custom_vjp: bool) -> Any:
-    moving = [None if isinstance(t, ad.Zero) else t for t in tangents]
-    if not jnp.issubdtype(
-        options.problem(*_arrays(list(map(jax.typeof, primals)))).results[0].dtype, jnp.inexact
-    ):
+    moving = [None if isinstance(t, ad.Zero) or t.dtype == jax.dtypes.float0 else t for t in tangents]
+    dtype = options.problem(*arrays(list(map(jax.typeof, primals)))).results[0].dtype
+    changes: list[Any]
+    if all(tangent is None for tangent in moving) or not jnp.issubdtype(dtype, jnp.inexact):
         results, changes = options.bind(*primals), []
     elif custom_vjp:
         function = _of_some(functools.partial(_differentiable, options), primals)
@@ -118,7 +149,8 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, options: Pass, cust
 def _transpose(cotangents: Sequence[Any], *operands: Any, options: Pass, custom_vjp: bool) -> list[Any]:
     if isinstance(cotangents[0], ad.Zero):
         return [None] * len(operands)
-    return options.transpose(cotangents[0], operands)
+    gradients = zip(options.transpose(cotangents[0], operands), operands, strict=True)
+    return [None if gradient is None else _sharding.like(gradient, x.aval) for gradient, x in gradients]
 
 
 def _where(chosen: Sequence[Any], values: Sequence[Any]) -> list[Any]:
@@ -152,7 +184,7 @@ def _forward(options: Pass, *operands: Any) -> tuple[list[jax.Array], Any]:
 def _backward(options: Pass, pullback: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
     cotangent = cotangents[0]
     if isinstance(cotangent, SymbolicZero):
-        cotangent = jnp.zeros(cotangent.shape, cotangent.dtype)
+        cotangent = ad.zeros_like_aval(cotangent.aval)
     return tuple(pullback(cotangent)[0])
 
 

@@ -1,4 +1,4 @@
-"""What matmul and the convolutions share between their arguments and their pass: dtypes, bias and blueprints."""
+"""What matmul and the convolutions share on the way to their pass: dtypes, bias and blueprints."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -69,7 +69,8 @@ def apply(
     ]
     wanted = dtype if out_dtype is None else _result_dtype(out_dtype)
     sums = options(wanted).problem(*map(Array, shapes, dtypes)).finishing
-    traced = None if epilogue is None else _epilogue.trace(epilogue, result_shape, sums)
+    with compat.without_mesh():
+        traced = None if epilogue is None else _epilogue.trace(epilogue, result_shape, sums)
     if traced and out_dtype is None and not jnp.issubdtype(dtype, jnp.inexact):
         wanted = traced.dtype
     return _run(options(wanted, traced), tuple(map(Array, shapes, dtypes)), result_shape, *operands)

@@ -38,16 +38,20 @@ def _adjoint(
 
 
 def _product(problem: Product, *operands: jax.Array) -> list[jax.Array]:
-    shape, rank, others = problem.result.shape, problem.form.rank, iter(operands[2:])
+    others = iter(operands[2:])
     a, b = (
         p.quantization.dequantize(x, next(others)) if p else x
         for x, p in zip(operands[:2], problem.packed, strict=True)
     )
-    bias = next(others, None)
-    sums = jnp.zeros(shape, problem.accumulator) if is_empty(problem) else _sums(problem, a, b)
-    sums = jnp.broadcast_to(sums.astype(problem.finishing), shape)
+    sums = jnp.zeros((), problem.accumulator) if is_empty(problem) else _sums(problem, a, b)
+    return finish(problem, sums, *others)
+
+
+def finish(problem: Product, sums: jax.Array, bias: jax.Array | None = None) -> list[jax.Array]:
+    """The results, from the sums of the products."""
+    sums = jnp.broadcast_to(sums.astype(problem.finishing), problem.result.shape)
     if bias is not None:
-        sums += jnp.expand_dims(bias, range(-rank, -1)).astype(sums.dtype)
+        sums += jnp.expand_dims(bias, range(-problem.form.rank, -1)).astype(sums.dtype)
     return problem.finish(sums)
 
 
@@ -130,12 +134,10 @@ def _reduce(problem: Pool, arrays: Sequence[jax.Array], initial: Sequence[Any], 
         windows.append(w)
     others = Window(1, 1, 1)
     axes = [others] * len(problem.batch_shape) + windows + [others]
-    operands, starts = (
-        tuple(arrays),
-        tuple(np.array(v, x.dtype) for v, x in zip(initial, arrays, strict=True)),
-    )
+    starts = tuple(np.array(value, x.dtype) for value, x in zip(initial, arrays, strict=True))
     return lax.reduce_window(
-        *((operands, starts) if len(arrays) > 1 else (operands[0], starts[0])),
+        tuple(arrays) if len(arrays) > 1 else arrays[0],
+        starts if len(arrays) > 1 else starts[0],
         combine,
         [w.taps for w in axes],
         [w.stride for w in axes],
@@ -215,10 +217,13 @@ def _pick(problem: Pool, taps: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _unpool(problem: Unpool, source: jax.Array, indices: jax.Array) -> jax.Array:
-    *batch, rows, channels = jnp.indices(indices.shape, np.int32, sparse=True)
-    unowned = jnp.full((*indices.shape[:-2], problem.places, indices.shape[-1]), -1, np.int32)
+    if indices.ndim > 2:
+        # vmap marks the scatter's batch axes, which lets XLA shard it along them.
+        return jax.vmap(functools.partial(_unpool, problem))(source, indices)
+    rows, channels = jnp.indices(indices.shape, np.int32, sparse=True)
+    unowned = jnp.full((problem.places, indices.shape[-1]), -1, np.int32)
     places = jnp.where(indices < 0, problem.places, indices)
-    owners = unowned.at[(*batch, places, channels)].max(jnp.broadcast_to(rows, indices.shape), mode="drop")
+    owners = unowned.at[places, channels].max(jnp.broadcast_to(rows, indices.shape), mode="drop")
     if problem.is_adjoint:
         return _gather(source, jnp.where(_gather(owners, indices) == rows, indices, -1))
     return _gather(source, owners)

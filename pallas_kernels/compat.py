@@ -1,18 +1,40 @@
 """Every private JAX import, and every difference between the supported JAX versions."""
 
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from jax._src import config, source_info_util
+import jax
+import numpy as np
+from jax._src import config, core, linear_util, sharding_impls, source_info_util
+from jax._src.core import auto_insert_reshard as match_varying_axes
 from jax._src.dispatch import apply_primitive
-from jax._src.lax.lax import canonicalize_precision
+from jax._src.interpreters import mlir
+from jax._src.lax.lax import _convert_element_type, canonicalize_precision
+from jax._src.lib import xla_client
 from jax._src.state.indexing import NDIndexer
+from jax._src.util import weakref_lru_cache
 
-__all__ = ["NDIndexer", "apply_primitive", "canonicalize_precision", "open_jaxpr", "source_line"]
+__all__ = [
+    "NDIndexer",
+    "apply_primitive",
+    "canonicalize_precision",
+    "match_varying_axes",
+    "weakref_lru_cache",
+]
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, list[Any]]:
     """A jaxpr and its constants. Before 0.11 closed and open jaxprs are two classes."""
     return getattr(jaxpr, "jaxpr", jaxpr), list(getattr(jaxpr, "consts", ()))
+
+
+def retraced(jaxpr: Any, wrap: Callable[[Any], Any]) -> Any:
+    """The jaxpr of `wrap(function)` for the function that `jaxpr` computes, open if `jaxpr` is."""
+    body, constants = open_jaxpr(jaxpr)
+    function = wrap(lambda *operands: core.eval_jaxpr(body, constants, *operands))
+    closed = jax.make_jaxpr(function)(*(var.aval for var in body.invars))
+    return closed if hasattr(jaxpr, "consts") else closed.jaxpr
 
 
 def source_line(eqn: Any) -> str:
@@ -30,3 +52,130 @@ def gpu_interpreter() -> tuple[Any, Any]:
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret
 
     return gpu_callbacks, jaxpr_interpret
+
+
+def weakly_typed(x: jax.Array) -> jax.Array:
+    return _convert_element_type(x, x.dtype, weak_type=True)
+
+
+def is_for_export(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def automatic_devices(ctx: Any) -> int:
+    """The number of devices that XLA partitions this lowering over. Inside `shard_map` it is 1."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1)
+
+
+@contextlib.contextmanager
+def without_mesh() -> Iterator[None]:
+    """Traces as if for one device, with neither shardings nor varying axes in the types."""
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())), config._check_vma(False):
+        yield
+
+
+def _plain(aval: Any) -> Any:
+    with without_mesh():
+        return core.ShapedArray(aval.shape, aval.dtype)
+
+
+_forget_mesh = core.Primitive("cubek_forget_mesh")
+_forget_mesh.def_abstract_eval(_plain)
+mlir.register_lowering(_forget_mesh, lambda _, x: [x])
+
+
+def call_without_mesh(function: Callable[..., Any], *tracers: Any) -> Any:
+    """For a `custom_partitioning` shard, whose types pick up any mesh that is set while XLA compiles."""
+    with without_mesh():
+        return function(*map(_forget_mesh.bind, tracers))
+
+
+def lower_without_mesh(function: Callable[..., Any], ctx: Any, *operands: Any) -> list[Any]:
+    """Lowers `function`, traced `without_mesh`, and gives its results the shardings of their types."""
+    inner = ctx.replace(avals_in=list(map(_plain, ctx.avals_in)))
+    if (count := automatic_devices(ctx)) > 1:
+        # custom_partitioning insists on devices, but only counts them. Asking jit for the real ones would
+        # forbid abstract meshes, and programs with two meshes.
+        devices = sharding_impls.ShardingContext(count, (jax.local_devices()[0],) * count)
+        inner = inner.replace(module_context=ctx.module_context.replace(axis_context=devices))
+    with without_mesh():
+        results = mlir.lower_fun(function, multiple_results=True)(inner, *operands)
+    return [
+        mlir.lower_with_sharding_in_types(ctx, *pair) for pair in zip(results, ctx.avals_out, strict=True)
+    ]
+
+
+def tiles(array: jax.ShapeDtypeStruct) -> np.ndarray:
+    """The devices of an array that XLA has sharded, with an axis for each of its own and one for replicas."""
+    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
+    if not sharding.is_tiled():
+        return np.arange(len(array.sharding._device_assignment)).reshape(*[1] * array.ndim, -1)
+    counts = sharding.tile_assignment_dimensions()[: array.ndim]
+    return np.reshape(sharding.tile_assignment_devices(), (*counts, -1))
+
+
+def tiled(devices: np.ndarray) -> jax.sharding.Sharding:
+    """The inverse of `tiles`."""
+    sharding = xla_client.HloSharding.subgroup_with_device_ordering(
+        np.ascontiguousarray(devices, np.int64), [xla_client.OpSharding.Type.REPLICATED]
+    )
+    return sharding_impls.GSPMDSharding((jax.local_devices()[0],) * devices.size, sharding)
+
+
+class ForwardingTrace(core.Trace):
+    """Sees each primitive on its way to the enclosing trace. It has no tracers, so values stay as they are.
+
+    Subclasses override `process`. Functions that a primitive calls, such as a custom derivative's, run under
+    a trace of the same class.
+    """
+
+    # jit's fast path would skip this trace, which passes for its parent, unless something sets them apart.
+    _is_current = jax.make_user_context(default_value=False)
+
+    def __init__(self, parent: Any) -> None:
+        super().__init__()
+        self.parent_trace, self.requires_low = parent, False
+        # Flax refuses to update a module, such as a BatchNorm's statistics, under another trace than its own.
+        self._weakref = parent._weakref
+
+    def process(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        """Runs with the enclosing trace current."""
+        raise NotImplementedError
+
+    @classmethod
+    def call(cls, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        with core.set_current_trace(cls(core.trace_ctx.trace)), cls._is_current(True):
+            return function(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _outside(self) -> Iterator[None]:
+        with core.set_current_trace(self.parent_trace), self._is_current(False):
+            yield
+
+    def _bind(self, primitive: Any, functions: Sequence[Any], operands: Sequence[Any], params: Any) -> Any:
+        def wrapped(function: Any) -> Any:
+            if isinstance(function, linear_util.WrappedFun):
+                return linear_util.transformation2(self.call)(function)
+            return lambda *args: self.call(function, *args)
+
+        with self._outside():
+            return primitive.bind(*operands, subfuns=tuple(map(wrapped, functions)), **params)
+
+    def stage_value(self, value: Any) -> Any:
+        with self._outside():
+            return self.parent_trace.stage_value(value)
+
+    def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
+        with self._outside():
+            return self.process(primitive, operands, params)
+
+    def process_call(self, primitive: Any, function: Any, operands: Any, params: Any, /) -> Any:
+        return self._bind(primitive, [function], operands, params)
+
+    def process_shard_map(self, primitive: Any, function: Any, operands: Any, /, **params: Any) -> Any:
+        return self._bind(primitive, [function], operands, params)
+
+    def process_custom_jvp_call(self, primitive: Any, *arguments: Any, **params: Any) -> Any:
+        return self._bind(primitive, arguments[:-1], arguments[-1], params)
+
+    process_custom_vjp_call = process_custom_jvp_call
