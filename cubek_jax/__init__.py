@@ -1,5 +1,8 @@
 """Fast, exact matmul, convolution and pooling for JAX, as natively compiled Pallas kernels."""
 
+from cubek_jax import lax
+from cubek_jax._accelerate import accelerate
+from cubek_jax._checkpoint import dots_saveable, dots_with_no_batch_dims_saveable
 from cubek_jax._conv import conv, conv_transpose
 from cubek_jax._explain import explain
 from cubek_jax._matmul import matmul
@@ -17,12 +20,16 @@ __all__ = [
     "QuantizedArray",
     "SetupError",
     "Size",
+    "accelerate",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",
     "conv",
     "conv_transpose",
+    "dots_saveable",
+    "dots_with_no_batch_dims_saveable",
     "explain",
+    "lax",
     "matmul",
     "max_pool",
     "max_unpool",

@@ -1,0 +1,137 @@
+"""`accelerate`: one pass over a function's primitives, with a table of rules.
+
+The pass is a trace with no tracers, so it sees the function as it runs and leaves its arguments, its Python
+control flow and its side effects alone. The jaxprs that primitives hold are run through it once each.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.extend import core
+from jax.extend.core import primitives
+
+from cubek_jax import _checkpoint, _explain, _lax_rules, _sharding
+from cubek_jax._primitives import Pass
+from pallas_kernels import compat
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_RULES: dict[core.Primitive, Callable[..., jax.Array]] = {
+    primitives.conv_general_dilated_p: _lax_rules.conv,
+    primitives.dot_general_p: _lax_rules.dot,
+    primitives.reduce_window_max_p: _lax_rules.max_pool,
+    primitives.reduce_window_sum_p: _lax_rules.sum_pool,
+    primitives.select_and_gather_add_p: _lax_rules.max_pool_tangent,
+    primitives.select_and_scatter_add_p: _lax_rules.max_pool_gradient,
+}
+# The primitives whose jaxprs are ordinary programs, unlike a Pallas kernel's or a reduction's.
+_CALLS = {
+    *("jit", "scan", "while", "cond", "remat2", "remat_opt", "closed_call", "eval_jaxpr"),
+    *("custom_linear_solve", "custom_vmap_call", "linear_call"),
+}
+_POLICIES = {
+    jax.checkpoint_policies.dots_saveable: _checkpoint.dots_saveable,
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable: _checkpoint.dots_with_no_batch_dims_saveable,
+}
+
+
+def accelerate(fn: Callable[P, R]) -> Callable[P, R]:
+    """`fn`, with lax's convolutions and max and sum pools, and the matmuls that gain, on these kernels.
+
+    It reaches into `jit`, control flow, `checkpoint`, `shard_map` and custom derivatives, and composes with
+    every transformation, forward mode included. Results are lax's, up to the order of each sum, except that
+    the gradient of a max pool follows `max_pool`'s rules for ties and NaNs.
+
+    Args:
+      fn: any callable, such as a loss function or a Flax or Equinox module. Its arguments reach it unchanged.
+
+    Example:
+      >>> def layer(x, w):
+      ...     return jax.lax.conv(x, w, (1, 1), "SAME")
+      >>> ck.explain(ck.accelerate(layer), jnp.ones((2, 3, 8, 8)), jnp.ones((16, 3, 3, 3)))[0].op
+      'conv'
+    """
+    if not callable(fn):
+        raise TypeError(f"accelerate takes a function or a callable model, not {fn!r}")
+    return _under(_Accelerating, fn)
+
+
+def drop_in(fn: Callable[P, R]) -> Callable[P, R]:
+    """A function of lax, with the primitive that it binds on these kernels whether or not it gains."""
+    return _under(_Replacing, fn)
+
+
+def _under(trace: type[compat.ForwardingTrace], fn: Callable[P, R]) -> Callable[P, R]:
+    # A model's attributes are its state, and a copy of them would go stale.
+    @functools.wraps(fn, updated=())
+    def traced(*args: P.args, **kwargs: P.kwargs) -> R:
+        return trace.call(fn, *args, **kwargs)
+
+    return traced
+
+
+class _Replacing(compat.ForwardingTrace):
+    def process(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        if primitive not in _RULES:
+            return primitive.bind(*operands, **params)
+        result, _ = primitive.abstract_eval(*map(jax.typeof, operands), **params)
+        try:
+            return _replaced(_RULES[primitive], result, operands, params)
+        except _lax_rules.NotCovered as reason:
+            with _explain.left_to_lax(str(reason)):
+                return primitive.bind(*operands, **params)
+
+
+class _Accelerating(_Replacing):
+    def process(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        if primitive is primitives.dot_general_p and not _dot_gains(*operands, **params):
+            return primitive.bind(*operands, **params)
+        if primitive.name in _CALLS:
+            params = {name: _accelerated(value) for name, value in params.items()}
+        elif isinstance(params.get("options"), Pass):
+            params = params | {"custom_vjp": False}
+        return super().process(primitive, operands, params)
+
+
+def _replaced(rule: Callable[..., jax.Array], result: Any, operands: Sequence[Any], params: Any) -> jax.Array:
+    """What `rule` gives, with all of the type of lax's `result`."""
+    avals = [*map(jax.typeof, operands), result]
+    sizes = [size for aval in avals for size in aval.shape]
+    if any(map(jax.export.is_symbolic_dim, sizes)) or 0 in sizes:
+        raise _lax_rules.NotCovered("a size is zero or symbolic")
+    if any(aval.sharding.spec.unreduced or aval.sharding.spec.reduced for aval in avals):
+        raise _lax_rules.NotCovered("a sharding is unreduced or reduced")
+    function = functools.partial(rule, result, **params)
+    y = _sharding.reshaping_freely(function, result, *map(jax.numpy.asarray, operands))
+    return compat.weakly_typed(y) if result.weak_type else y
+
+
+def _dot_gains(lhs: Any, rhs: Any, **params: Any) -> bool:
+    return max(lhs.dtype.itemsize, rhs.dtype.itemsize) < 4
+
+
+def _accelerated(param: Any) -> Any:
+    if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+        return _rewritten(param) or param
+    if isinstance(param, tuple) and any(isinstance(item, core.Jaxpr | core.ClosedJaxpr) for item in param):
+        return getattr(param, "_make", tuple)(map(_accelerated, param))
+    return next((ours for theirs, ours in _POLICIES.items() if param is theirs), param)
+
+
+@compat.weakref_lru_cache
+def _rewritten(jaxpr: Any) -> Any:
+    """None if nothing changes. The cache lets `jit` find what it compiled for the last call."""
+    return compat.retraced(jaxpr, accelerate) if _may_change(compat.open_jaxpr(jaxpr)[0]) else None
+
+
+def _may_change(jaxpr: Any) -> bool:
+    """A custom derivative may hold a convolution that its function does not."""
+    return any(
+        eqn.primitive in _RULES
+        or eqn.primitive.name.startswith(("custom_", "cubek_"))
+        or any(map(_may_change, core.jaxprs_in_params(eqn.params)))
+        for eqn in jaxpr.eqns
+    )
