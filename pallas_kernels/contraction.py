@@ -128,11 +128,12 @@ def contraction(problem: Product) -> Contraction:
         for packed, values, scales in zip(problem.packed, others[::2], others[1::2], strict=True)
     )
 
-    # Vectors run along the result's last axis, so the operand that has it goes on the right. If it would
-    # have to be transposed for that, the product is treated as having a single column.
+    # Vectors run along the result's last axis, so the operand that has it goes on the right. Only a
+    # matrix times a vector is not worth transposing for that, and is treated as having a single column.
     last = axes_of(out[-1:])
     n = last[0] if last and out[-1] == _plain(sizes, last[0]) else ""
-    flip = n not in axes_of(right) and bool(left) and (n, 1) in left[-1].terms
+    has_columns = bool(set(axes_of(right)) & set(axes_of(out)) - set(axes_of(left)))
+    flip = n not in axes_of(right) and any((n, 1) in dim.terms for dim in (left if has_columns else left[-1:]))
     if flip:
         left, right = right, left
     if n not in axes_of(right):

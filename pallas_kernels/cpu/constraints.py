@@ -1,7 +1,5 @@
 """What a blueprint must satisfy on a CPU, whether it was forced or inferred."""
 
-import math
-
 import numpy as np
 
 from pallas_kernels.blueprint import Blueprint
@@ -20,16 +18,29 @@ _MAX_UNROLLED = 4096
 def registers(blueprint: Blueprint, dtype: np.dtype, device: Cpu) -> int:
     """The accumulators, the shorter side of the partition, and one tile of the longer."""
     tile, partition = blueprint.tile, blueprint.partition
-    per_vector = cdiv(tile.n * tile.k * dtype.itemsize, device.vector_bytes)
+    per_vector = cdiv((tile.n if tile.n > 1 else tile.k) * dtype.itemsize, device.vector_bytes)
     return (partition.m * partition.n + min(partition.m, partition.n) + 1) * per_vector
 
 
-def has_lanes_along_k(c: Contraction) -> bool:
+def has_plain_k(c: Contraction) -> bool:
     return all(c.plain(c.k[-1]) in dims for dims in (c.lhs, c.rhs))
 
 
 def has_lanes_across_groups(c: Contraction) -> bool:
     return bool(c.batch) and all(c.plain(c.batch[-1]) in dims for dims in (c.lhs, c.rhs, c.out))
+
+
+def _depths(problem: Product) -> dict[int, str]:
+    """For each number of narrow factors that fill 32 bits, the dtype in which they are multiplied."""
+    a, b = (factor.dtype.name for factor in problem.factors)
+    if {a, b} <= {"int8", "uint8"} and problem.accumulator == np.int32:
+        return {2: "int16"} | ({4: a} if a == b else {})
+    return {2: a} if a == b == "bfloat16" and problem.accumulator == np.float32 else {}
+
+
+def dot_depth(problem: Product, device: Cpu) -> int:
+    """The most products that one of the device's instructions adds to a lane."""
+    return max([1] + [depth for depth, dtype in _depths(problem).items() if (dtype, depth) in device.dots])
 
 
 def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
@@ -42,9 +53,14 @@ def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
             **{knob: getattr(blueprint, knob)},
         )
     tile, partition = blueprint.tile, blueprint.partition
-    one_vector = tile.m == 1 and 1 in (tile.n, tile.k) and int(tile.n * tile.k).bit_count() == 1
     require(
-        one_vector, "on CPU a tile is (1, lanes, 1) or (1, 1, lanes), with lanes a power of two", tile=tile
+        tile.m == 1
+        and int(tile.n * tile.k).bit_count() == 1
+        and (tile.n == 1 or tile.k in (1, *_depths(problem))),
+        "on CPU a tile is (1, lanes, 1) or (1, 1, lanes) with lanes a power of two, or (1, lanes, k) with k = 2 "
+        "for two bf16 or 8-bit operands and 4 for two of one 8-bit type",
+        tile=tile,
+        operands=" and ".join(map(str, problem.factors)),
     )
     needed = registers(blueprint, dtype, device)
     require(
@@ -56,10 +72,13 @@ def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
     )
     if tile.k > 1:
         require(
-            has_lanes_along_k(c) and not (blueprint.across_groups or blueprint.bias_first),
-            "a vector along k needs channels to sum over, and neither across_groups nor bias_first",
+            has_plain_k(c) and not blueprint.across_groups and (tile.n == 1 or c.n not in axes_of(c.lhs)),
+            "a tile along k needs channels to sum over, and no vector across groups",
             tile=tile,
             summed_axes=c.k,
+        )
+        require(
+            tile.n > 1 or not blueprint.bias_first, "a vector along k cannot start from the bias", tile=tile
         )
     if blueprint.across_groups:
         require(has_lanes_across_groups(c), "across_groups needs groups or a batch", batch_axes=c.batch)
@@ -70,7 +89,7 @@ def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
         bias=problem.bias,
     )
 
-    t = Tiling(c, blueprint, dtype)
+    t = Tiling(problem, blueprint)
     unrolled = min(t.unroll, t.volume(c.k[-1:])) * partition.m * partition.n
     require(unrolled <= _MAX_UNROLLED, f"at most {_MAX_UNROLLED} tiles can be unrolled", unrolled=unrolled)
     require(
@@ -82,12 +101,13 @@ def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
     for side, stage in (("lhs", t.lhs), ("rhs", t.rhs)):
         require(
             stage.is_packed or not loaders.needs_packing(t, stage),
-            "an operand with padding, or with a ragged vector along k, must be packed",
+            "an operand with padding, a ragged tile along k or a dot-product tile must be packed",
             **{f"{side}_order": "unpacked"},
         )
     require(
-        blueprint.lhs_order in (None, "unpacked") or t.lane_axis not in axes_of(c.lhs),
-        "where the left tiles are vectors their order is fixed",
+        blueprint.lhs_order != "column_major" or t.unit(c.k[-1]) == 1,
+        "tiles along k need a row-major left stage",
+        tile=tile,
         lhs_order=blueprint.lhs_order,
     )
     scratch = scratch_bytes(t)
@@ -101,4 +121,4 @@ def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
 
 
 def scratch_bytes(t: Tiling) -> int:
-    return sum(map(math.prod, t.scratch_shapes)) * t.accumulator.itemsize
+    return sum(array.nbytes for array in t.scratch)

@@ -14,7 +14,7 @@ from pallas_kernels import scalars as s
 from pallas_kernels.contraction import Terms
 from pallas_kernels.cpu import grid
 from pallas_kernels.cpu.sources import Plain, Source
-from pallas_kernels.cpu.tiling import COLUMN, PANEL, Run, Stage, Tiling
+from pallas_kernels.cpu.tiling import COLUMN, PANEL, PART, WORD, Run, Stage, Tiling
 from pallas_kernels.scalars import Scalar, span
 
 Position = Mapping[str, Scalar]  # Within the block, by axis.
@@ -31,23 +31,27 @@ class Loader:
     t: Tiling
     source: Source
     dims: Sequence[tuple[Scalar, Terms]]
+    dtype: np.dtype
 
     def tile(self, position: Position) -> jax.Array:
-        """A vector if the operand has the lane axis, else a scalar."""
+        """A scalar, with an axis of lanes if the operand has that, and then one of parts if there are any."""
+        t = self.t
         starts = [index(origin, terms, position) for origin, terms in self.dims]
-        along = [
-            i for i, (_, terms) in enumerate(self.dims) if {self.t.lane_axis, COLUMN} & dict(terms).keys()
-        ]
-        return self.source.read(starts, dict.fromkeys(along, self.t.lanes)).astype(self.t.accumulator)
+        lengths = {t.c.k[-1]: t.depth, PART: t.depth} if t.depth > 1 else {}
+        lengths |= {t.lane_axis: t.lanes, COLUMN: t.lanes}
+        along = {
+            i: lengths[axis] for i, (_, terms) in enumerate(self.dims) for axis, _ in terms if axis in lengths
+        }
+        return self.source.read(starts, along).astype(self.dtype)
 
 
 def loader(t: Tiling, stage: Stage, source: Source, stage_ref: Any, at: grid.Point) -> Loader:
     """Packs the block, if the stage is a packed one."""
     if not stage.is_packed:
         dims = [(s.sub(at.shift(dim), dim.reach(t.blocks)[0]), dim.terms) for dim in stage.dims]
-        return Loader(t, source, dims)
+        return Loader(t, source, dims, stage.dtype)
     s.when(at.has_terms, _Packer(t, stage, source, stage_ref, at).pack)
-    return Loader(t, Plain(stage_ref), [(run.origin, run.terms) for run in stage.runs])
+    return Loader(t, Plain(stage_ref), [(run.origin, run.terms) for run in stage.runs], stage.dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,9 +77,9 @@ class _Packer:
     def _needed(self, run: Run) -> Scalar:
         """How much of the run this block uses."""
         (axis, factor), *others = run.terms
-        if axis == PANEL:
-            return s.steps(self.at.extents[self.t.c.n], run.step)
-        return run.extent if others or factor < 0 or axis == COLUMN else self._whole_tiles(axis)
+        if axis in (PANEL, WORD):
+            return s.steps(self.at.extents[self.t.c.n if axis == PANEL else self.t.c.k[-1]], run.step)
+        return run.extent if others or factor < 0 or axis in (COLUMN, PART) else self._whole_tiles(axis)
 
     def _whole_tiles(self, axis: str) -> Scalar:
         unit = self.t.unit(axis)
@@ -88,7 +92,7 @@ class _Packer:
             s.add(self.at.shift(dim), *(s.mul(places[run], run.step) for run in runs if run.dim == i))
             for i, dim in enumerate(dims)
         ]
-        piece = self.source.read(starts, chunks).astype(self.t.accumulator)
+        piece = self.source.read(starts, chunks).astype(self.stage.dtype)
         order = list(chunks)
         if order != sorted(order):
             piece = piece.T
@@ -107,11 +111,11 @@ class _Packer:
 def needs_zeros(t: Tiling, stage: Stage, i: int) -> bool:
     """Whether elements outside the operand's dimension `i` enter a sum: padding, or the last vector of k."""
     dim = stage.dims[i]
-    if t.lane_axis in t.c.k and dim == t.c.plain(t.lane_axis):
-        return dim.size % t.lanes != 0
+    if dim == t.c.plain(t.c.k[-1]):
+        return dim.size % t.unit(t.c.k[-1]) != 0
     only_taps = bool(dim.terms) and all(axis in t.c.phases for axis, _ in dim.terms) and dim.terms[0][1] > 0
     return t.c.pads(dim) and not only_taps
 
 
 def needs_packing(t: Tiling, stage: Stage) -> bool:
-    return any(needs_zeros(t, stage, i) for i in range(len(stage.dims)))
+    return t.depth > 1 or any(needs_zeros(t, stage, i) for i in range(len(stage.dims)))

@@ -11,7 +11,7 @@ import numpy as np
 from pallas_kernels import native
 from pallas_kernels.blueprint import Blueprint
 from pallas_kernels.contraction import contraction
-from pallas_kernels.cpu import constraints, cost, grid, pool, product, unpool, writers
+from pallas_kernels.cpu import constraints, grid, pool, product, search, unpool, writers
 from pallas_kernels.cpu.call import Call
 from pallas_kernels.cpu.tiling import Tiling
 from pallas_kernels.device import Cpu
@@ -46,7 +46,7 @@ def plan(problem: Problem, blueprint: Blueprint | None, device: Cpu) -> Plan:
         checks += ["channel"] * bool(problem.source.shape[-1] % blueprint.block.n)
         return Plan(problem, "cpu", blueprint, (rows, channels, images), tuple(checks))
     c = contraction(problem)
-    t = constraints.validated(problem, blueprint or cost.ranked(problem, device)[0], device)
+    t = constraints.validated(problem, blueprint or search.ranked(problem, device)[0], device)
     blocks = (t.count(c.m), t.counts[c.n], t.count(c.batch))
     return Plan(problem, "cpu", t.blueprint, blocks, _bounds_checks(t), constraints.scratch_bytes(t))
 
@@ -67,9 +67,9 @@ def calls(name: str, problem: Problem, blueprint: Blueprint, device: Cpu) -> lis
         return [unpool.call(name, problem, device)]
     if isinstance(problem, Pool):
         return [pool.call(name, problem, blueprint, device)]
-    t = Tiling(contraction(problem), blueprint, problem.accumulator)
+    t = Tiling(problem, blueprint)
     adding = [writers.add_splits(problem, t.splits, device.lanes(t.accumulator))] if t.splits > 1 else []
-    return [product.call(name, problem, t), *adding]
+    return [product.call(name, t), *adding]
 
 
 def launch(plan: Plan, operands: Sequence[Any], using: native.Settings) -> list[jax.Array]:

@@ -30,6 +30,7 @@ from pallas_kernels.scalars import Scalar, span
 
 _BYTES_PER_PROGRAM = 256 << 10
 _PIECE = 512
+_WIDEST_PARTITION = 32
 _INT32 = np.dtype(np.int32)
 
 
@@ -39,6 +40,9 @@ def blueprint(problem: Pool, device: Cpu) -> Blueprint:
     lanes = device.lanes(accumulator(problem.source.dtype))
     tile = min(channels, lanes)
     most = device.registers // (4 if problem.kind.startswith("max") else 2)
+    # A large window does not stay in cache for a second partition, which costs more than spilled sums do.
+    if problem.kind == "average" and problem.window_size * channels * result.dtype.itemsize > device.l2:
+        most = _WIDEST_PARTITION
     vectors = cdiv(channels, tile)
     partition = cdiv(vectors, cdiv(vectors, most))
     rows, images = result.shape[len(problem.batch_shape)], math.prod(problem.batch_shape)

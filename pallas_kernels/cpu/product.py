@@ -20,12 +20,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels import native
 from pallas_kernels import scalars as s
 from pallas_kernels.contraction import Dims, axes_of, contraction
 from pallas_kernels.cpu import grid, loaders, sources
 from pallas_kernels.cpu.call import Call
 from pallas_kernels.cpu.loaders import Loader, Position
-from pallas_kernels.cpu.tiling import COLUMN, PANEL, Tiling
+from pallas_kernels.cpu.tiling import COLUMN, PANEL, PART, WORD, Tiling
 from pallas_kernels.cpu.writers import Writer
 from pallas_kernels.problems import Array, Product
 from pallas_kernels.scalars import Scalar
@@ -33,9 +34,9 @@ from pallas_kernels.scalars import Scalar
 Tiles = list[list[jax.Array]]  # One vector for each row and column of the partition.
 
 
-def call(name: str, problem: Product, t: Tiling) -> Call:
+def call(name: str, t: Tiling) -> Call:
     """With k split, the one output is the stack of partial sums."""
-    c, dtype = t.c, t.accumulator
+    c, problem = t.c, t.problem
 
     def view(dims: Dims, array: Array) -> Array:
         return Array(tuple(dim.size for dim in dims), array.dtype)
@@ -56,12 +57,12 @@ def call(name: str, problem: Product, t: Tiling) -> Call:
         results = [Array((t.splits, *results[0].shape), problem.finishing)]
     return Call(
         name,
-        functools.partial(_kernel, problem, t),
+        functools.partial(_kernel, t),
         grid=grid.shape(t),
         semantics=grid.semantics(t),
         inputs=inputs,
         outputs=[(result, grid.result_spec(t, c.out, per_split=t.splits > 1)) for result in results],
-        scratch=[Array(shape, dtype) for shape in t.scratch_shapes],
+        scratch=t.scratch,
         lanes=max(t.lanes, 4),
         flops=2 * math.prod(c.sizes.values()),
     )
@@ -77,7 +78,7 @@ def arranged(problem: Product, operands: Sequence[Any]) -> list[Any]:
     return [*left, *right, *others]
 
 
-def _kernel(problem: Product, t: Tiling, *refs: Any) -> None:
+def _kernel(t: Tiling, *refs: Any) -> None:
     *arrays, lhs_stage_ref, rhs_stage_ref, sums_ref = refs
     at, remaining = grid.point(t), iter(arrays)
     left, right = (
@@ -86,13 +87,13 @@ def _kernel(problem: Product, t: Tiling, *refs: Any) -> None:
         else sources.Plain(next(remaining))
         for dims, stored in zip((t.c.lhs, t.c.rhs), t.c.stored, strict=True)
     )
-    bias_ref = next(remaining) if problem.bias else None
+    bias_ref = next(remaining) if t.problem.bias else None
     out_refs = list(remaining)
 
     def block() -> None:
         lhs = loaders.loader(t, t.lhs, left, lhs_stage_ref, at)
         rhs = loaders.loader(t, t.rhs, right, rhs_stage_ref, at)
-        _Block(t, at, lhs, rhs, Writer(problem, t, at, bias_ref, out_refs), sums_ref).run()
+        _Block(t, at, lhs, rhs, Writer(t, at, bias_ref, out_refs), sums_ref).run()
 
     s.when(isinstance(at.steps, int) or s.less(at.step, at.steps), block)
 
@@ -154,20 +155,26 @@ class _Block:
             axis, *inner = axes
 
             def body(i: Scalar, tiles: Tiles) -> Tiles:
-                return along_k(inner, {**k, axis: s.mul(i, t.unit(axis))}, tiles)
+                return along_k(inner, {**k, axis: s.mul(i, t.unit(axis)), WORD: i, PART: 0}, tiles)
 
             return s.loop(self._tiles(axis), body, tiles, 1 if inner else min(t.unroll, t.volume([axis])))
 
-        sums = self._sums(along_k(c.k, {}, self._initial(rows)))
+        slot, is_last = tuple(map(s.int32, place)), s.equal(at.step, s.sub(at.steps, 1))
+        (first, *others), *lower = self._initial(rows)
+        # What the sums will be added to and written over arrives while they are computed.
+        if t.steps > 1:
+            first = native.prefetch(first, self.sums_ref[slot])
+        fetch = functools.partial(self.writer.prefetch, rows)
+        first = lax.cond(is_last, fetch, lambda first: first, first) if t.steps > 1 else fetch(first)
+        sums = self._sums(along_k(c.k, {}, [[first, *others], *lower]))
         if t.steps == 1:
             return self.writer.write(rows, sums)
-        slot, flat = tuple(map(s.int32, place)), sums.reshape(-1)
+        flat = sums.reshape(-1)
         flat = lax.cond(s.equal(at.step, 0), lambda: flat, lambda: self.sums_ref[slot] + flat)
 
         def carry() -> None:
             self.sums_ref[slot] = flat
 
-        is_last = s.equal(at.step, s.sub(at.steps, 1))
         lax.cond(is_last, lambda: self.writer.write(rows, flat.reshape(sums.shape)), carry)
 
     def _initial(self, rows: Sequence[Position]) -> Tiles:
@@ -191,7 +198,13 @@ class _Block:
             b = right(j)
             if ahead and j + 1 < len(columns):
                 right(j + 1)
-            tiles[i][j] = lax.add(tiles[i][j], lax.mul(left(i, j * shares_columns), b))
+            a = left(i, j * shares_columns)
+            product = (
+                lax.dot(b, a, preferred_element_type=self.t.accumulator)
+                if self.t.depth > 1
+                else lax.mul(a, b)
+            )
+            tiles[i][j] = lax.add(tiles[i][j], product)
         return tiles
 
     def _sums(self, tiles: Tiles) -> jax.Array:

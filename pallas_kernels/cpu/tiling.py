@@ -8,12 +8,14 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pallas_kernels.blueprint import Blueprint
-from pallas_kernels.contraction import Contraction, Dims, Terms, axes_of, is_tap
+from pallas_kernels.contraction import Contraction, Dims, Terms, axes_of, contraction, is_tap
 from pallas_kernels.device import CACHE_LINE
 from pallas_kernels.geometry import cdiv, round_up
+from pallas_kernels.problems import Array, Product
 
-# The axis n is `PANEL * panel_width + COLUMN`. A panel is as wide as the partition.
-PANEL, COLUMN = "panel", "column"
+# The axis n is `PANEL * panel_width + COLUMN`. A panel is as wide as the partition. Under a dot-product
+# instruction the innermost axis of k is `WORD * depth + PART`.
+PANEL, COLUMN, WORD, PART = "panel", "column", "word", "part"
 
 _MAX_CHUNK_VECTORS = 16
 _MAX_UNROLL = 16
@@ -41,14 +43,23 @@ class Run:
 
 @dataclasses.dataclass(frozen=True)
 class Stage:
-    """The block of one operand as the main loop reads it: `runs` in memory order, in scratch of `shape`."""
+    """The block of one operand as the main loop reads it: `runs` in memory order, in scratch of `shape`.
+
+    Its values are converted from `source` to `dtype`.
+    """
 
     dims: Dims
     runs: tuple[Run, ...]
     shape: tuple[int, ...]
     is_packed: bool
+    source: np.dtype
+    dtype: np.dtype
 
     @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(run.packed for run in self.runs)
 
@@ -59,23 +70,36 @@ class Stage:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Tiling:
-    c: Contraction
+    problem: Product
     blueprint: Blueprint
-    accumulator: np.dtype
 
-    @property
+    @functools.cached_property
+    def c(self) -> Contraction:
+        return contraction(self.problem)
+
+    @functools.cached_property
+    def accumulator(self) -> np.dtype:
+        return self.problem.accumulator
+
+    @functools.cached_property
     def lanes(self) -> int:
-        return self.blueprint.tile.n * self.blueprint.tile.k
+        tile = self.blueprint.tile
+        return tile.n if tile.n > 1 else tile.k
+
+    @functools.cached_property
+    def depth(self) -> int:
+        """The products that one instruction adds to each lane."""
+        return self.blueprint.tile.n * self.blueprint.tile.k // self.lanes
 
     @functools.cached_property
     def lane_axis(self) -> str:
         if self.blueprint.across_groups:
             return self.c.batch[-1]
-        return self.c.k[-1] if self.blueprint.tile.k > 1 else self.c.n
+        return self.c.k[-1] if self.blueprint.tile.n < self.lanes else self.c.n
 
     def unit(self, axis: str) -> int:
         """The elements of `axis` in one tile."""
-        return self.lanes if axis == self.lane_axis else 1
+        return self.lanes if axis == self.lane_axis else self.depth if axis == self.c.k[-1] else 1
 
     @property
     def panel_width(self) -> int:
@@ -157,19 +181,24 @@ class Tiling:
         lanes = 1 if self.lane_axis in self.c.k else self.lanes
         return (*self.partitions, partition.m * partition.n * lanes)
 
-    @property
-    def scratch_shapes(self) -> list[tuple[int, ...]]:
-        stages = [stage.shape if stage.is_packed else (1,) for stage in (self.lhs, self.rhs)]
-        return [*stages, self.sums_shape if self.steps > 1 else (1,)]
+    @functools.cached_property
+    def scratch(self) -> list[Array]:
+        stages = [Array(stage.shape or (1,), stage.dtype) for stage in (self.lhs, self.rhs)]
+        return [*stages, Array(self.sums_shape if self.steps > 1 else (1,), self.accumulator)]
 
     @functools.cached_property
     def lhs(self) -> Stage:
         """A patch of the operand, with its padding, in which windows overlap as they do in the operand."""
         c, order = self.c, self.blueprint.lhs_order
         inner = {"row_major": c.k[-1:], "column_major": c.m[-1:]}.get(order or "", ())
-        minor = {self.lane_axis} if self.lane_axis in axes_of(c.lhs) else set(inner)
-        runs = sorted(self._runs(c.lhs), key=lambda run: any(axis in minor for axis, _ in run.terms))
-        return self._stage(c.lhs, runs, order != "unpacked")
+
+        def nesting(run: Run) -> tuple[bool, bool]:
+            return any(self.unit(axis) > 1 for axis, _ in run.terms), any(
+                axis in inner for axis, _ in run.terms
+            )
+
+        runs = sorted(self._runs(c.lhs), key=nesting)
+        return self._stage(0, runs, order != "unpacked")
 
     @functools.cached_property
     def rhs(self) -> Stage:
@@ -177,17 +206,13 @@ class Tiling:
         c, order = self.c, self.blueprint.rhs_order
         runs = self._runs(c.rhs)
         if self.lane_axis == c.n and order != "unpacked":
-            (columns,) = (run for run in runs if run.terms == ((c.n, 1),))
-            width = self.panel_width
-            panels = Run(columns.dim, width, columns.extent // width, ((PANEL, 1),))
-            runs = [run for run in runs if run != columns] + [
-                panels,
-                Run(columns.dim, 1, width, ((COLUMN, 1),)),
-            ]
-        across = (PANEL, c.n)
-        nesting = [*c.batch, *((*c.k, *across) if order == "row_major" else (*across, *c.k)), COLUMN]
+            runs = _split(runs, c.n, PANEL, COLUMN, self.panel_width)
+        if self.depth > 1:
+            runs = _split(runs, c.k[-1], WORD, PART, self.depth)
+        across, down = (PANEL, c.n), (*c.k, WORD)
+        nesting = [*c.batch, *((*down, *across) if order == "row_major" else (*across, *down)), COLUMN, PART]
         runs.sort(key=lambda run: (run.terms[-1][0] == self.lane_axis, nesting.index(run.terms[-1][0])))
-        return self._stage(c.rhs, runs, order != "unpacked")
+        return self._stage(1, runs, order != "unpacked")
 
     def _runs(self, dims: Dims) -> list[Run]:
         """One run for a dimension whose windows overlap, else one for each of its axes."""
@@ -200,28 +225,45 @@ class Tiling:
             runs += apart
         return runs
 
-    def _stage(self, dims: Dims, runs: list[Run], is_packed: bool) -> Stage:
+    def _stage(self, side: int, runs: list[Run], is_packed: bool) -> Stage:
+        dims = (self.c.lhs, self.c.rhs)[side]
+        source = self.problem.factors[side != self.c.swapped].dtype
+        # Dot-product instructions take 32 bits of narrow values. Bytes in pairs are widened to int16.
+        dtype = self.accumulator if self.depth == 1 else source
+        dtype = np.dtype(np.int16) if self.depth * dtype.itemsize == 2 else dtype
         if not is_packed or not runs:
-            return Stage(dims, tuple(runs), (), is_packed=False)
+            return Stage(dims, tuple(runs), (), False, source, dtype)
         # Packing moves whole vectors. Where the operand's minor run is not the stage's, it transposes squares.
         adjacent = [run for run in runs if run.dim == len(dims) - 1 and run.step == 1][-1:]
-        if adjacent == runs[-1:]:
-            runs[-1] = dataclasses.replace(runs[-1], chunk=_chunk(runs[-1].extent, max(self.lanes, 4)))
+        length = max(self.lanes, 4)
+        if runs[-1].terms == ((PART, 1),):
+            runs[-2:] = [dataclasses.replace(run, chunk=run.extent) for run in runs[-2:]]
+        elif adjacent == runs[-1:]:
+            runs[-1] = dataclasses.replace(runs[-1], chunk=_chunk(runs[-1].extent, length))
         else:
             turned = adjacent + [run for run in runs[-1:] if run.step == 1 and run.dim != len(dims) - 1]
-            side = max(self.lanes, 4)
-            runs = [dataclasses.replace(r, chunk=min(r.extent, side)) if r in turned else r for r in runs]
-        return Stage(dims, tuple(runs), self._staggered(runs), is_packed=True)
+            runs = [dataclasses.replace(r, chunk=min(r.extent, length)) if r in turned else r for r in runs]
+        return Stage(dims, tuple(runs), _staggered(runs, dtype), True, source, dtype)
 
-    def _staggered(self, runs: Sequence[Run]) -> tuple[int, ...]:
-        """The runs' extents, enlarged where a round stride would crowd the rows into a few cache sets."""
-        line = CACHE_LINE // self.accumulator.itemsize
-        shape = [run.packed for run in runs]
-        if len(runs) > 1 and runs[-1].terms != ((COLUMN, 1),) and shape[-1] % (4 * line) == 0:
-            shape[-1] += line
-        elif len(runs) > 2 and math.prod(shape[-2:]) % (32 * line) == 0:
-            shape[-2] += 1
-        return tuple(shape)
+
+def _staggered(runs: Sequence[Run], dtype: np.dtype) -> tuple[int, ...]:
+    """The runs' extents, enlarged where a round stride would crowd the rows into a few cache sets."""
+    line = CACHE_LINE // dtype.itemsize
+    shape = [run.packed for run in runs]
+    if len(runs) > 1 and runs[-1].terms != ((COLUMN, 1),) and shape[-1] % (4 * line) == 0:
+        shape[-1] += line
+    elif len(runs) > 2 and math.prod(shape[-2:]) % (32 * line) == 0:
+        shape[-2] += 1
+    return tuple(shape)
+
+
+def _split(runs: Sequence[Run], axis: str, outer: str, inner: str, width: int) -> list[Run]:
+    (whole,) = (run for run in runs if run.terms == ((axis, 1),))
+    pieces = (
+        Run(whole.dim, width, whole.extent // width, ((outer, 1),)),
+        Run(whole.dim, 1, width, ((inner, 1),)),
+    )
+    return [*(run for run in runs if run != whole), *pieces]
 
 
 def _run(dim: int, terms: Terms, blocks: Mapping[str, int]) -> Run:

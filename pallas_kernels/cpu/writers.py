@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
+from pallas_kernels import native
 from pallas_kernels import scalars as s
 from pallas_kernels.contraction import Dims, axes_of
 from pallas_kernels.cpu import grid
@@ -26,7 +27,6 @@ _SUM_BLOCK, _SUM_CHUNK = 1 << 14, 32
 class Writer:
     """Handles the sums of one partition: `[rows, columns]`, or `[rows, columns, groups]` across groups."""
 
-    problem: Product
     t: Tiling
     at: grid.Point
     bias_ref: Any
@@ -51,17 +51,22 @@ class Writer:
         dims = self.t.c.bias
         shape = [length if axis in axes_of(dims) else 1 for axis, length in self._lengths.items()]
         distinct = rows if set(axes_of(dims)) & set(self.t.c.m) else rows[:1]
-        values = [self.bias_ref[self._indexer(dims, row)].astype(self.problem.finishing) for row in distinct]
+        values = [
+            self.bias_ref[self._indexer(dims, row)].astype(self.t.problem.finishing) for row in distinct
+        ]
         bias = jnp.stack([(value.T if self._is_turned(dims) else value).reshape(shape) for value in values])
         if self.t.splits > 1:
             bias = jnp.where(s.equal(self.at.split, 0), bias, jnp.zeros_like(bias))
         return jnp.broadcast_to(bias, (len(rows), *self._lengths.values()))
 
+    def prefetch(self, rows: Sequence[Position], anchor: jax.Array) -> jax.Array:
+        return native.prefetch(anchor, *(self.out_refs[0][self._indexer(self.t.c.out, row)] for row in rows))
+
     def write(self, rows: Sequence[Position], sums: jax.Array) -> None:
-        sums = sums.astype(self.problem.finishing)
+        sums = sums.astype(self.t.problem.finishing)
         if self.bias_ref is not None and not self.t.blueprint.bias_first:
             sums = sums + self.bias(rows)
-        results = [sums] if self.t.splits > 1 else self.problem.finish(sums)
+        results = [sums] if self.t.splits > 1 else self.t.problem.finish(sums)
         indexers = [self._indexer(self.t.c.out, row) for row in rows]
         for ref, result in zip(self.out_refs, results, strict=True):
             for indexer, values in zip(indexers, jnp.unstack(result), strict=True):

@@ -3,6 +3,7 @@
 It translates and does not schedule. docs/compiler.md states the subset and the contract with kernels.
 """
 
+from pallas_kernels.native.hints import prefetch
 from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings
 
-__all__ = ["Kernel", "Settings", "configure", "lower", "settings"]
+__all__ = ["Kernel", "Settings", "configure", "lower", "prefetch", "settings"]

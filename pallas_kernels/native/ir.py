@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 
@@ -45,10 +45,14 @@ Arm = Callable[[], Sequence[Vec]]
 
 
 class Builder:
-    """The body of a function. `lanes` is the number of elements in each full vector."""
+    """The body of a function.
 
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
+    `lanes` is the number of elements in each full vector. `dots` lists the target's dot-product instructions,
+    which work on registers of `vector_bytes`.
+    """
+
+    def __init__(self, lanes: int, vector_bytes: int, dots: Mapping[tuple[str, int], str]) -> None:
+        self.lanes, self.vector_bytes, self.dots = lanes, vector_bytes, dots
         self.lines: list[str] = ["entry:"]
         self.globals: dict[str, str] = {}
         self._block = "entry"

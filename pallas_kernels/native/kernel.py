@@ -105,6 +105,6 @@ def lower(
         raise CompileError(f"expected one pallas_call, found {[eqn.primitive.name for eqn in eqns]}")
     (eqn,) = eqns
     lanes = lanes or using.target.device.vector_bytes // 4
-    ir = program.module(eqn.params, semantics, lanes, using.checked)
+    ir = program.module(eqn.params, semantics, lanes, using.target, using.checked)
     outputs = _types([var.aval for var in eqn.outvars])
     return Kernel(eqn.params["name"] or "kernel", ir, using.target, _types(inputs), outputs)

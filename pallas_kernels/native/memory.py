@@ -14,7 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pallas_kernels.device import CACHE_LINE
 from pallas_kernels.errors import CompileError
+from pallas_kernels.geometry import MAX_AXIS
 from pallas_kernels.native import values
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import Builder, Vec, mangled, splat_constant, vector_constant, vector_type
@@ -85,6 +87,19 @@ class Ref:
                 e = dataclasses.replace(e, start=e.start + start * e.step, length=length, step=e.step * step)
             extents.append(e)
         return dataclasses.replace(self, extents=tuple(extents))
+
+
+def _coalesced(ref: Ref, lanes: int) -> Ref:
+    """With a short, whole last axis folded into the one before it, so that vectors span several rows."""
+    if len(ref.extents) < 2:
+        return ref
+    *others, outer, inner = ref.extents
+    is_whole = inner.start == Affine() and inner.length == inner.size == outer.stride and inner.size % lanes
+    if not is_whole or outer.length is None or outer.step != 1 or outer.size * inner.size > MAX_AXIS:
+        return ref
+    size = inner.size
+    both = Extent(outer.size * size, 1, outer.start * size, outer.length * size, guarded=outer.guarded)
+    return dataclasses.replace(ref, extents=(*others, both))
 
 
 class _Run(NamedTuple):
@@ -167,6 +182,8 @@ def _stored_type(dtype: np.dtype) -> str:
 
 def load(b: Builder, ref: Ref) -> Value:
     """Elements outside the array read as 0, or in checked mode as NaN (all ones, in an integer)."""
+    if (flat := _coalesced(ref, b.lanes)) is not ref:
+        return load(b, flat).moved(lambda places: places.reshape(ref.shape))
     element, align = _stored_type(ref.dtype), ref.dtype.itemsize
     poison = np.nan if values.is_float(ref.dtype) else -1
     outside = values.literal(poison if ref.checked else 0, ref.dtype)
@@ -192,9 +209,20 @@ def load(b: Builder, ref: Ref) -> Value:
     return values.from_pieces(ref.dtype, ref.shape, parts)
 
 
+def prefetch(b: Builder, ref: Ref) -> None:
+    """Asks for each cache line, into L2. A prefetch cannot fault, so it needs no guard."""
+    hints = [Vec(str(hint), "i32") for hint in (0, 2, 1)]  # To read, of middling locality, data.
+    for run in _runs(b, ref)[0]:
+        for first in range(0, sum(run.widths), CACHE_LINE // ref.dtype.itemsize):
+            address = (run.offset + first).offset(b, ref.pointer, _stored_type(ref.dtype))
+            b.do(b.call("llvm.prefetch.p0", "void", address, *hints))
+
+
 def store(b: Builder, ref: Ref, value: Value) -> None:
     """Elements outside the array are dropped."""
     value = value.broadcast(ref.shape)
+    if (flat := _coalesced(ref, b.lanes)) is not ref:
+        return store(b, flat, value.moved(lambda places: places.reshape(flat.shape)))
     if _runs(b, ref)[0][0].widths == [1] and ref.shape:
         value = value.moved(lambda places: places.reshape(-1, 1))
     parts = [b.cast("zext", part, "i8") if ref.dtype == BOOL else part for part in value.vectors(b)]

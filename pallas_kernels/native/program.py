@@ -17,6 +17,7 @@ from pallas_kernels.native import translate
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import Builder, Vec
 from pallas_kernels.native.memory import Ref, Selection
+from pallas_kernels.native.targets import Target
 from pallas_kernels.native.values import I32, Value
 
 # Waking a worker costs about as much as this many FLOPs, or a tenth as many bytes of traffic.
@@ -24,7 +25,7 @@ _WORTH_A_WORKER = 1_500_000
 _FLOPS_PER_BYTE = 10
 
 
-def module(call: dict[str, Any], semantics: Sequence[str], lanes: int, checked: bool) -> str:
+def module(call: dict[str, Any], semantics: Sequence[str], lanes: int, target: Target, checked: bool) -> str:
     """The IR for the parameters `call` of a `pallas_call` equation."""
     mapping = call["grid_mapping"]
     _check_supported(call, semantics)
@@ -33,13 +34,12 @@ def module(call: dict[str, Any], semantics: Sequence[str], lanes: int, checked: 
     parallel = [axis for axis, kind in enumerate(semantics) if kind == "parallel"]
     programs = math.prod(mapping.grid[axis] for axis in parallel) if all(mapping.grid) else 0
 
-    b = Builder(lanes)
+    b, entry = (Builder(lanes, target.device.vector_bytes, target.dots) for _ in range(2))
     pointers = [Vec(f"%p{i}", "ptr") for i in range(len(arrays) + len(scratch))]
     refs = [Ref.whole(a.dtype, a.shape, p, checked) for a, p in zip(arrays + scratch, pointers, strict=True)]
     _body(b, call, parallel, refs)
 
     starts = np.cumsum([0] + [-(-_bytes(s) // CACHE_LINE) * CACHE_LINE for s in scratch]).tolist()
-    entry = Builder(lanes)
     slots = [entry.pure(f"getelementptr ptr, ptr %buffers, i64 {i}", "ptr") for i in range(len(arrays))]
     arguments = [entry.effect(f"load ptr, {slot}", "ptr") for slot in slots]
     arguments += [entry.pure(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr") for start in starts[:-1]]

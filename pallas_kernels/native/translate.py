@@ -15,7 +15,7 @@ from jax.extend import core
 
 from pallas_kernels import compat
 from pallas_kernels.errors import CompileError
-from pallas_kernels.native import affine, composites, elementwise, memory, values
+from pallas_kernels.native import affine, composites, dots, elementwise, memory, values
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import Builder, Vec
 from pallas_kernels.native.memory import Ref, Selection
@@ -95,6 +95,8 @@ def _converted(b: Builder, x: Value, dtype: np.dtype) -> Value:
 @_rule(*elementwise.RULES)
 def _elementwise(context: Context, eqn: Any, *xs: Value) -> Value:
     b, (dtype, shape) = context.b, _result(eqn)
+    if eqn.primitive.name == "add" and xs[1].add_to and xs[0].shape == xs[1].shape:
+        return _map(b, dtype, shape, xs[1].add_to, xs[0])
     if dtype != BOOL:  # `mul` can be asked for a result wider than its operands.
         xs = tuple(_converted(b, x, dtype) for x in xs)
     result = _apply(b, eqn.primitive.name, dtype, shape, *xs)
@@ -139,6 +141,9 @@ def _dot(context: Context, eqn: Any, x: Value, y: Value) -> Value:
     (x_summed, y_summed), (x_batch, _) = eqn.params["dimension_numbers"]
     if x_batch or len(x_summed) != 1:
         raise CompileError("a dot must contract one axis and have no batch axes")
+    is_wide = dtype == (values.F32 if values.is_float(x.dtype) else I32)
+    if is_wide and x_summed[0] == 1 and (add_to := dots.accumulation(b, x, y)):
+        return Value(dtype, shape, [add_to(values.filled(0, dtype, b.lanes))], add_to=add_to)
     wide = values.F32 if dtype in (values.BF16, values.F16) else dtype
     x, y = _converted(b, x, wide), _converted(b, y, wide)
     column = x.shape[: x_summed[0]] + x.shape[x_summed[0] + 1 :] + (1,) * (len(y.shape) - 1)
@@ -267,7 +272,18 @@ def _view(b: Builder, eqn: Any, ref: Ref, leaves: Sequence[Value]) -> Ref:
 
 @_rule("get")
 def _get(context: Context, eqn: Any, ref: Ref, *leaves: Value) -> Value:
-    return memory.load(context.b, _view(context.b, eqn, ref, leaves))
+    view = _view(context.b, eqn, ref, leaves)
+    return dataclasses.replace(memory.load(context.b, view), read_from=view)
+
+
+@_rule("prefetch")
+def _prefetch(context: Context, eqn: Any, anchor: Value, *reads: Value) -> Value:
+    """LLVM removes the loads themselves, since nothing uses them."""
+    for read in reads:
+        if read.read_from is None:
+            raise CompileError("only a value that was just read from a ref can be prefetched")
+        memory.prefetch(context.b, read.read_from)
+    return anchor
 
 
 @_rule("swap", "addupdate")

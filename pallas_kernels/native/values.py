@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -67,13 +68,19 @@ def row_widths(shape: Sequence[int], lanes: int) -> list[int]:
 
 @dataclasses.dataclass(frozen=True)
 class Value:
-    """`places` maps each element to a lane of `parts`; None means the standard layout."""
+    """`places` maps each element to a lane of `parts`; None means the standard layout.
+
+    The other fields say more of some values: an index's form, the ref that a load came from, and how to
+    compute a dot and add it to a vector in one instruction.
+    """
 
     dtype: np.dtype
     shape: tuple[int, ...]
     parts: Sequence[Vec]
     places: np.ndarray | None = None
     affine: Affine | None = None
+    read_from: Any = None
+    add_to: Callable[[Vec], Vec] | None = None
 
     def located(self) -> np.ndarray:
         return _consecutive(self.parts).reshape(self.shape) if self.places is None else self.places
