@@ -1,0 +1,125 @@
+"""Convolution: each routine, non-finite inputs, determinism, memory and size."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cubek_jax as ck
+from benchmarks import conv as conv_benchmark
+from benchmarks import harness
+from pallas_kernels import native
+from tests.checks import check, random
+
+ROUTINES = {
+    "dense": ((2, 13, 11, 20), (3, 2, 20, 37), {"padding": 1}),
+    "stem": ((2, 23, 19, 3), (7, 5, 3, 32), {"strides": 2, "padding": (3, 2)}),
+    "patches": ((2, 12, 8, 3), (4, 2, 3, 24), {"strides": (4, 2)}),
+    "one output": ((2, 9, 12, 27), (3, 3, 27, 1), {"padding": "SAME"}),
+    "one channel": ((2, 10, 45, 1), (3, 5, 1, 1), {"padding": "SAME"}),
+    "depthwise": ((2, 11, 14, 43), (3, 3, 1, 43), {"strides": (2, 1), "padding": 1, "groups": 43}),
+    "multiplier": ((2, 17, 19), (5, 1, 57), {"dilation": 2, "padding": "SAME", "groups": 19}),
+    "narrow groups": ((2, 7, 9, 38), (3, 3, 2, 38), {"padding": 1, "groups": 19}),
+    "wide groups": ((1, 4, 5, 6, 48), (2, 3, 2, 16, 51), {"strides": (1, 2, 3), "padding": 1, "groups": 3}),
+}
+
+
+@pytest.mark.parametrize("routine", ROUTINES)
+def test_a_non_finite_input_reaches_only_its_windows(routine):
+    x_shape, w_shape, options = ROUTINES[routine]
+    x, w, bias = random(x_shape, w_shape, w_shape[-1:])
+    clean = check("conv", x, w, bias, checked=False, **options)
+    for poisoned in (x, y := np.array(clean)):
+        poisoned.flat[[0, poisoned.size // 3, -1]] = np.nan, np.inf, np.nan
+    assert np.isfinite(check("conv", x, w, bias, checked=False, gradients=False, **options)).any()
+    check("conv_transpose", y, w, checked=False, gradients=False, **options)
+
+
+@pytest.mark.parametrize("routine", ["stem", "narrow groups"])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_integers_are_exact(routine, dtype):
+    x_shape, w_shape, options = ROUTINES[routine]
+    check("conv", *random(x_shape, dtype=dtype), *random(w_shape, dtype=np.int8), dtype=np.int32, **options)
+
+
+def test_input_that_no_window_touches_has_a_zero_gradient():
+    """Checked mode fills results with NaN first. With stride 4 and dilation 2, odd positions have no reader."""
+    check(
+        "conv", *random((2, 23, 10, 5), (2, 1, 5, 9)), strides=(4, 3), dilation=(2, 1), padding=[(0, -3), 0]
+    )
+
+
+def test_output_padding_up_to_the_dilation():
+    check("conv_transpose", *random((2, 5, 3), (2, 4, 3), (4,)), dilation=3, output_padding=2, padding=1)
+
+
+def test_out_dtype_rounds_once():
+    x, w, bias = random((2, 30, 64), (5, 64, 9), (9,), dtype=jnp.bfloat16)
+    check("conv", x, w, bias, out_dtype=np.float32)
+    check("conv", x.astype(np.float32), w, out_dtype=np.float16)
+
+
+def test_results_have_the_same_bits_in_any_order_of_programs():
+    x, w = random((8, 20, 20, 8), (3, 3, 8, 16))
+    split = {"weight_grad": ck.Blueprint((1, 4, 1), (2, 2, 1), (9, 1, 50), split_k=7)}
+    gradients = jax.jit(jax.grad(lambda *xw: (ck.conv(*xw, padding=1, blueprint=split) ** 2).sum(), (0, 1)))
+    runs = [gradients(x, w) for _ in range(5)]
+    with native.configure(checked=True):
+        runs.append(gradients(x, w))
+    assert len({tuple(np.asarray(gradient).tobytes() for gradient in run) for run in runs}) == 1
+
+
+def with_gradients(function, cotangent, *operands):
+    result, vjp = jax.vjp(function, *operands)
+    return result, vjp(cotangent)
+
+
+@pytest.mark.parametrize("batch", [8, 80])
+@pytest.mark.parametrize("spec", harness.workloads("conv"), ids=lambda spec: spec["name"])
+def test_working_memory_is_bounded(spec, batch):
+    """Beyond operands and results there are only partial sums, and scratch for each thread."""
+    x, w = conv_benchmark.operand_shapes(spec | {"x": [batch, *spec["x"][1:]]})
+    x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in (x, w))
+    y = jax.eval_shape(conv_benchmark.ours(spec), x, w)
+    plans = ck.explain(functools.partial(with_gradients, conv_benchmark.ours(spec)), y, x, w)
+    partial_sums = sum(
+        p.problem.result.nbytes * p.blueprint.split_k for p in plans if p.blueprint.split_k > 1
+    )
+    scratch = native.settings().target.device.cores * max(plan.scratch_bytes for plan in plans)
+    assert partial_sums + scratch <= 16e6 + 4 * (2 * w.size + 0.3 * max(x.size, y.size))
+
+
+def test_neither_the_program_nor_xla_holds_a_copy_that_grows_with_the_image():
+    sizes = {}
+    forced = dict.fromkeys(
+        ["forward", "input_grad", "weight_grad"], ck.Blueprint((1, 4, 1), (4, 2, 1), (4, 2, 16))
+    )
+    conv = functools.partial(ck.conv, strides=2, padding=1, blueprint=forced)
+    for batch, side in [(2, 64), (80, 4096)]:
+        x, w = (
+            jax.ShapeDtypeStruct(shape, np.float32) for shape in [(batch, side, side, 16), (3, 3, 16, 16)]
+        )
+        lowered = jax.jit(functools.partial(with_gradients, conv)).lower(jax.eval_shape(conv, x, w), x, w)
+        assert lowered.compile().memory_analysis().temp_size_in_bytes < 1024
+        sizes[side] = lowered.as_text().count("\n")
+    assert sizes[64] == sizes[4096]
+
+
+@pytest.mark.slow
+def test_more_than_2_to_the_31_elements():
+    """Needs 10 GB."""
+    rows, columns, channels = 8200, 8192, 32
+    ramp = (np.arange(rows) % 101).astype(np.int8)
+    x = jax.jit(lambda: jnp.broadcast_to(ramp[:, None, None], (1, rows, columns, channels)))()
+    assert x.size > 2**31
+
+    def assert_rows(result, expected):
+        np.testing.assert_array_equal(jax.jit(lambda y: y[0].min((1, 2)))(result), expected)
+        np.testing.assert_array_equal(jax.jit(lambda y: y[0].max((1, 2)))(result), expected)
+
+    w = np.ones((1, 1, 1, channels), np.int8)
+    assert_rows(ck.conv(x, w, groups=channels, padding=[(1, -1), 0], out_dtype=np.int8), [0, *ramp[:-1]])
+    assert_rows(ck.max_pool(x, (2, 1), 1, [(0, 1), 0]), np.maximum(ramp, [*ramp[1:], 0]))
+    assert_rows(ck.matmul(x, np.ones((channels, 1), np.int8)), channels * ramp.astype(int))
