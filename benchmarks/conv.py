@@ -9,11 +9,15 @@ import math
 from typing import Any
 
 import jax
-from absl import app
+import numpy as np
+from absl import app, flags
 from jax import lax
 
 import cubek_jax as ck
 from benchmarks import harness, ops
+
+WINOGRAD = flags.DEFINE_bool("winograd", False, "Also race Winograd where it applies, and print both errors.")
+FUSED = flags.DEFINE_bool("fused", False, "Also race ours with a bias and relu fused in.")
 
 _DEFAULTS = {"strides": 1, "padding": 0, "dilation": 1, "groups": 1}
 
@@ -58,11 +62,41 @@ def _torch(spec: ops.Spec, x: Any, w: Any) -> Any:
     return y.movedim(1, -1).squeeze(1) if rank == 1 else y.movedim(1, -1)
 
 
+def _suits_winograd(spec: ops.Spec) -> bool:
+    return (spec["window"], spec["strides"], spec["dilation"]) == ([3, 3], 1, 1)
+
+
+def _print_errors(x: jax.Array, w: jax.Array, algorithms: dict[str, Any]) -> None:
+    """Relative L2, of the result and both gradients, against the direct kernel in f64."""
+    (cotangent,) = ops.random(jax.eval_shape(algorithms["direct"], x, w).shape)
+
+    def passes(conv: Any, dtype: Any) -> list[np.ndarray]:
+        result, vjp = jax.vjp(conv, x.astype(dtype), w.astype(dtype))
+        return [np.asarray(array, np.float64) for array in (result, *vjp(cotangent.astype(dtype)))]
+
+    with jax.enable_x64():
+        exact = passes(algorithms["direct"], np.float64)
+    for name, conv in algorithms.items():
+        errors = [
+            np.linalg.norm(a - b) / np.linalg.norm(b)
+            for a, b in zip(passes(conv, x.dtype), exact, strict=True)
+        ]
+        print(f"{name} errors in y, dx, dw: {', '.join(f'{error:.1e}' for error in errors)};", end=" ")
+    print()
+
+
 def build(spec: ops.Spec) -> harness.Case:
     spec = _DEFAULTS | spec
     x, w = ops.random(*operand_shapes(spec))
     xla = functools.partial(_xla, spec)
     positions = x.shape if spec["family"] == "transposed" else jax.eval_shape(xla, x, w).shape
+    variants = {}
+    if WINOGRAD.value and spec["family"] != "transposed" and _suits_winograd(spec):
+        variants["winograd"] = functools.partial(ours(spec), algorithm="winograd")
+        _print_errors(x, w, {"direct": ours(spec)} | variants)
+    if FUSED.value:
+        (bias,) = ops.random([spec["out_channels"]])
+        variants["fused"] = functools.partial(ours(spec), bias=bias, epilogue=jax.nn.relu)
     return ops.case(
         spec,
         [x, w],
@@ -70,6 +104,7 @@ def build(spec: ops.Spec) -> harness.Case:
         xla,
         functools.partial(_torch, spec),
         flops_per_pass=2 * math.prod(positions[:-1]) * w.size,
+        variants=variants,
         torch_orders=[None, (w.ndim - 1, *range(w.ndim - 1))],
     )
 

@@ -80,7 +80,9 @@ def _as_numpy(array: Any) -> np.ndarray:
 def check(case: Case) -> None:
     """Also compiles and warms up every rival."""
     ours = [_as_numpy(array) for array in case.rivals[OURS]()]
-    others = {name: rival for name, rival in case.rivals.items() if name != OURS}
+    others = {name: rival for name, rival in case.rivals.items() if name in PEERS.value}
+    for name in case.rivals.keys() - others.keys():
+        case.rivals[name]()
     for name, rival in (others or {"the reference": case.expected or case.rivals[OURS]}).items():
         for i, (actual, expected) in enumerate(zip(ours, map(_as_numpy, rival()), strict=True)):
             distance = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-30)
@@ -119,7 +121,8 @@ def _summary(case: Case, times: dict[str, list[float]], peak: machine.Peak) -> d
         "family": case.family,
         "milliseconds": {name: 1e3 * median for name, (_, median, _) in quartiles.items()},
         "spread": {name: (high - low) / median for name, (low, median, high) in quartiles.items()},
-        "ratios": ratios | ({"best": min(ratios.values())} if len(ratios) > 1 else {}),
+        "ratios": ratios
+        | ({"best": min(ratios[peer] for peer in PEERS.value)} if {"xla", "torch"} <= ratios.keys() else {}),
         "bound": bound,
         "share_of_peak": shares[bound],
     }
@@ -147,7 +150,7 @@ def run(title: str, cases: Iterable[Callable[[], Case]]) -> None:
     for family in dict.fromkeys(row["family"] for row in rows):
         members = [row["ratios"] for row in rows if row["family"] == family]
         for peer in members[0] if len(members) > 1 else ():
-            ratios = [member[peer] for member in members]
+            ratios = [member[peer] for member in members if peer in member]
             mean = statistics.geometric_mean(ratios)
             print(f"{family} against {peer}: geometric mean {mean:.2f}x, worst {min(ratios):.2f}x")
     if JSON.value:

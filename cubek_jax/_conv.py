@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from cubek_jax import _arguments, _products
 from cubek_jax._arguments import Padding, PerAxis
+from pallas_kernels.errors import require
 from pallas_kernels.geometry import Window, span
 from pallas_kernels.problems import Form
 
@@ -44,20 +46,31 @@ def conv(
       out_dtype: the result's dtype. By default the operands' promotion, or int32 for int8 and uint8.
       backend: "cpu", "hopper", "interpret" or "xla"; by default the best for the platform.
       blueprint: a `Blueprint` for the forward pass, or a dict by "forward", "input_grad" and "weight_grad".
-      algorithm: "direct".
+      algorithm: "direct", or "winograd" for floats, a 3x3 window, stride 1 and no dilation. That is faster on
+        CPU, but rounds differently and spreads a NaN across its tile. It serves all three passes.
 
     Example:
       >>> ck.conv(jnp.ones((2, 9, 9, 3)), jnp.ones((3, 3, 3, 16)), strides=2, padding="SAME").shape
       (2, 5, 5, 16)
     """
-    if algorithm != "direct":
-        raise ValueError(f'algorithm must be "direct", not {algorithm!r}')
+    if algorithm not in ("direct", "winograd"):
+        raise ValueError(f'algorithm must be "direct" or "winograd", not {algorithm!r}')
     x, w, sizes, groups = _operands(x, w, groups)
     _check_channels(x, w, w.shape[-2] * groups, f"[*window, in // groups, out] with groups={groups}")
     windows = _arguments.windows(sizes, w.shape[:-2], strides, dilation, padding, may_crop=True)
+    if algorithm == "winograd":
+        require(
+            [(window.taps, window.stride, window.dilation) for window in windows] == [(3, 1, 1)] * 2
+            and jnp.issubdtype(jnp.result_type(x, w), jnp.floating),
+            'algorithm="winograd" takes floats, a 3x3 window, strides=1 and dilation=1',
+            dtype=jnp.result_type(x, w),
+            window=w.shape[:-2],
+            strides=strides,
+            dilation=dilation,
+        )
     return _products.apply(
         "conv",
-        Form(windows, groups),
+        Form(windows, groups, winograd=algorithm == "winograd"),
         (x, w),
         (*x.shape[: -w.ndim + 1], *(window.outputs for window in windows), w.shape[-1]),
         bias=bias,

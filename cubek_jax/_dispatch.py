@@ -32,8 +32,8 @@ def plan(op: str, problem: Problem, backend: str | None, blueprint: Blueprint | 
         return Plan(
             problem, backend or "cpu", blueprint, op=op, reason="an array is empty, so no kernel runs"
         )
-    reason = f"{'asked for' if backend else 'the default on CPU'}; blueprint {'forced' if blueprint else 'inferred'}"
     planned = cpu.plan(problem, blueprint, native.settings().target.device)
+    reason = f"{'asked for' if backend else 'the default on CPU'}; {planned.reason}"
     return dataclasses.replace(planned, backend=backend or "cpu", op=op, reason=reason)
 
 

@@ -1,6 +1,7 @@
 """An epilogue, traced once and shown to be elementwise."""
 
 import dataclasses
+import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -39,7 +40,8 @@ class Epilogue:
         return function(sums)[0]
 
     def __repr__(self) -> str:
-        return f"Epilogue({' '.join(eqn.primitive.name for eqn in _equations(self.jaxpr))})"
+        """Tells epilogues apart, since kernels on disk are keyed by it."""
+        return f"Epilogue({hashlib.sha256(self.key.encode()).hexdigest()[:32]})"
 
 
 def trace(function: Callable[[Any], Any], shape: tuple[int, ...], dtype: np.dtype) -> Epilogue:
@@ -67,7 +69,7 @@ def trace(function: Callable[[Any], Any], shape: tuple[int, ...], dtype: np.dtyp
     is_custom = any(name in str(jaxprs[0]) for name in ("custom_jvp", "custom_vjp"))
     if is_custom and all(jnp.issubdtype(d, jnp.floating) for d in (dtype, result.dtype)):
         jaxprs.append(jax.make_jaxpr(jax.grad(function))(scalar))
-    steps = [(jaxpr.pretty_print(custom_pp_eqn_rules=True), _constants(jaxpr)) for jaxpr in jaxprs]
+    steps = [(jaxpr.pretty_print(use_color=False), _constants(jaxpr)) for jaxpr in jaxprs]
     return Epilogue(repr(steps), jaxprs[0])
 
 

@@ -4,7 +4,7 @@ Each is lax's own function with the primitive that it binds replaced, so argumen
 installed JAX. What the kernels do not cover runs on lax, and `explain` says why.
 
 Example:
-  >>> layer = nnx.Conv(3, 16, (3, 3), conv_general_dilated=ck.lax.conv_general_dilated, rngs=nnx.Rngs(0))
+  layer = nnx.Conv(3, 16, (3, 3), conv_general_dilated=ck.lax.conv_general_dilated, rngs=nnx.Rngs(0))
 """
 
 import jax

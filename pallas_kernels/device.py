@@ -17,7 +17,10 @@ class Cpu:
     l1: int = 32 << 10
     l2: int = 512 << 10
     cores: int = 2
-    dots: tuple[tuple[str, int], ...] = ()  # Dot-product instructions: the factors' dtype, and how many they add.
+    model: str = "generic"
+    dots: tuple[
+        tuple[str, int], ...
+    ] = ()  # Dot-product instructions: the factors' dtype, and how many they add.
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize

@@ -56,6 +56,7 @@ class Form:
     groups: int = 1
     transpose_x: bool = False
     transpose_w: bool = False
+    winograd: bool = False
 
     @property
     def rank(self) -> int:

@@ -8,12 +8,14 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import native
+from pallas_kernels import cache, native
 from pallas_kernels.problems import Array
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
+    """`key` is all that the kernel was derived from, and names its machine code in the cache on disk."""
+
     name: str
     kernel: Callable[..., None]
     grid: tuple[int, ...]
@@ -23,6 +25,7 @@ class Call:
     lanes: int
     scratch: Sequence[Array] = ()
     flops: int = 0
+    key: object = None
 
     def pallas_call(self, *, interpret: bool) -> Callable[..., Any]:
         traffic = sum(array.nbytes for array, _ in (*self.inputs, *self.outputs))
@@ -41,10 +44,20 @@ class Call:
     def __call__(self, *arrays: Any, using: native.Settings | None) -> Sequence[jax.Array]:
         """Runs the kernel compiled `using` these settings, or with None under Pallas' interpreter."""
         views = [x.reshape(array.shape) for x, (array, _) in zip(arrays, self.inputs, strict=True)]
-        return (compiled(self, using) if using else self.pallas_call(interpret=True))(*views)
+        if using is None:
+            return self.pallas_call(interpret=True)(*views)
+        outputs = [jax.ShapeDtypeStruct(*array) for array, _ in self.outputs]
+        return jax.ffi.ffi_call(_target(self, using), outputs)(*views)
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
+def _target(call: Call, using: native.Settings) -> str:
+    def build() -> bytes:
+        return compiled(call, using).object_code()
+
+    return native.register(call.name, cache.fetch((call.key, using), build) if call.key else build())
+
+
 def compiled(call: Call, using: native.Settings) -> native.Kernel:
     inputs = [array for array, _ in call.inputs]
     function = call.pallas_call(interpret=False)

@@ -1,20 +1,22 @@
 """From a problem to a validated plan, and from a plan to its kernels."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels import native
+from pallas_kernels import cache, native, tuning
 from pallas_kernels.blueprint import Blueprint
-from pallas_kernels.contraction import contraction
-from pallas_kernels.cpu import constraints, grid, pool, product, search, unpool, writers
+from pallas_kernels.cpu import constraints, grid, pool, product, search, unpool, winograd, writers
 from pallas_kernels.cpu.call import Call
 from pallas_kernels.cpu.tiling import Tiling
 from pallas_kernels.device import Cpu
+from pallas_kernels.errors import SetupError
 from pallas_kernels.geometry import Window
 from pallas_kernels.plan import Plan
 from pallas_kernels.problems import Pool, Problem, Product, Unpool
@@ -33,22 +35,54 @@ def unsupported(problem: Problem) -> str | None:
     return f"the CPU kernels do not take {refused[0].dtype}" if refused else None
 
 
-@functools.lru_cache(maxsize=1024)
 def plan(problem: Problem, blueprint: Blueprint | None, device: Cpu) -> Plan:
-    """Validates `blueprint`, or infers one. The problem has no empty array."""
+    """Validates `blueprint`, or else the tuned one, or else infers one. The problem has no empty array."""
+    if isinstance(problem, Product):
+        if blueprint:
+            return _product_plan(problem, blueprint, device, "forced")
+        if tuned := tuning.lookup(problem, device):
+            try:
+                return _product_plan(problem, tuned, device, "tuned")
+            except SetupError as error:
+                tuning.report_stale(problem, error)
+        return _product_plan(problem, _inferred(_on_main_loop(problem), device), device, "inferred")
     if isinstance(problem, Unpool):
-        return Plan(problem, "cpu", grid=unpool.grid(problem))
-    if isinstance(problem, Pool):
-        blueprint = pool.blueprint(problem, device)
-        images, rows, channels = pool.grid(problem, blueprint)
-        padded = [isinstance(w, Window) and max(w.low, w.overhang) > 0 for w in problem.windows]
-        checks = [f"position{i}" for i, pads in enumerate(padded) if pads]
-        checks += ["channel"] * bool(problem.source.shape[-1] % blueprint.block.n)
-        return Plan(problem, "cpu", blueprint, (rows, channels, images), tuple(checks))
-    c = contraction(problem)
-    t = constraints.validated(problem, blueprint or search.ranked(problem, device)[0], device)
-    blocks = (t.count(c.m), t.counts[c.n], t.count(c.batch))
-    return Plan(problem, "cpu", t.blueprint, blocks, _bounds_checks(t), constraints.scratch_bytes(t))
+        return Plan(problem, "cpu", grid=unpool.grid(problem), reason="no blueprint")
+    blueprint = pool.blueprint(problem, device)
+    images, rows, channels = pool.grid(problem, blueprint)
+    padded = [isinstance(w, Window) and max(w.low, w.overhang) > 0 for w in problem.windows]
+    checks = [f"position{i}" for i, pads in enumerate(padded) if pads]
+    checks += ["channel"] * bool(problem.source.shape[-1] % blueprint.block.n)
+    return Plan(
+        problem, "cpu", blueprint, (rows, channels, images), tuple(checks), reason="blueprint inferred"
+    )
+
+
+def _on_main_loop(problem: Product) -> Product:
+    return winograd.matmul(problem) if problem.form.winograd else problem
+
+
+@functools.lru_cache(maxsize=1024)
+def _inferred(problem: Product, device: Cpu) -> Blueprint:
+    def infer() -> bytes:
+        return json.dumps(tuning.encode(search.ranked(problem, device)[0])).encode()
+
+    return Blueprint(**json.loads(cache.fetch(("blueprint", problem, device), infer)))
+
+
+def candidates(problem: Product, device: Cpu, count: int) -> list[Blueprint]:
+    """The inferred blueprint, and then the others most worth measuring."""
+    inner = _on_main_loop(problem)
+    return list(dict.fromkeys([_inferred(inner, device), *search.varied(inner, device)]))[:count]
+
+
+def _product_plan(problem: Product, blueprint: Blueprint, device: Cpu, origin: str) -> Plan:
+    t = constraints.validated(_on_main_loop(problem), blueprint, device)
+    blocks = (t.count(t.c.m), t.counts[t.c.n], t.count(t.c.batch))
+    reason = f"blueprint {origin}" + ", for the matmul between Winograd's transforms" * problem.form.winograd
+    return Plan(
+        problem, "cpu", blueprint, blocks, _bounds_checks(t), constraints.scratch_bytes(t), reason=reason
+    )
 
 
 def _bounds_checks(t: Tiling) -> tuple[str, ...]:
@@ -62,22 +96,38 @@ def _bounds_checks(t: Tiling) -> tuple[str, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def calls(name: str, problem: Problem, blueprint: Blueprint, device: Cpu) -> list[Call]:
-    """The kernels of a plan. Each takes the results of the one before."""
+    """The kernels of a plan, in order."""
     if isinstance(problem, Unpool):
-        return [unpool.call(name, problem, device)]
-    if isinstance(problem, Pool):
-        return [pool.call(name, problem, blueprint, device)]
-    t = Tiling(problem, blueprint)
-    adding = [writers.add_splits(problem, t.splits, device.lanes(t.accumulator))] if t.splits > 1 else []
-    return [product.call(name, t), *adding]
+        found = [unpool.call(name, problem, device)]
+    elif isinstance(problem, Pool):
+        found = [pool.call(name, problem, blueprint, device)]
+    else:
+        t = Tiling(_on_main_loop(problem), blueprint)
+        found = [product.call(name, t)]
+        found += (
+            [writers.add_splits(t.problem, t.splits, device.lanes(t.accumulator))] if t.splits > 1 else []
+        )
+        if problem.form.winograd:
+            *factors, result = winograd.transforms(name, problem, device)
+            found = [*factors, *found, result]
+    return [dataclasses.replace(call, key=(name, problem, blueprint, i)) for i, call in enumerate(found)]
 
 
 def launch(plan: Plan, operands: Sequence[Any], using: native.Settings) -> list[jax.Array]:
     problem, arrays = plan.problem, list(operands)
+    kernels: list[Callable[..., Sequence[jax.Array]]] = [
+        functools.partial(call, using=None if plan.backend == "interpret" else using)
+        for call in calls(plan.op, problem, plan.blueprint, using.target.device)
+    ]
+    if isinstance(problem, Product) and problem.form.winograd:
+        first, second, *kernels, last = kernels
+        biases = [winograd.bias_per_image(problem, bias) for bias in arrays[2:]]
+        arrays = [*first(arrays[0]), *second(arrays[1])]
+        kernels.append(lambda sums: last(sums, *biases))
     if isinstance(problem, Product):
-        arrays = product.arranged(problem, arrays)
+        arrays = product.arranged(_on_main_loop(problem), arrays)
     if isinstance(problem, Pool):
         arrays += pool.tables(problem)
-    for call in calls(plan.op, problem, plan.blueprint, using.target.device):
-        arrays = list(call(*arrays, using=None if plan.backend == "interpret" else using))
+    for kernel in kernels:
+        arrays = list(kernel(*arrays))
     return [array.reshape(result.shape) for array, result in zip(arrays, problem.results, strict=True)]

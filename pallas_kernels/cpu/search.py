@@ -1,5 +1,6 @@
 """Infers a product's blueprint: lists the register tiles that suit it, and searches their blocks by cost."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -23,6 +24,7 @@ _SIZES = (
 )
 _FIRST_BLOCK: Block = (256, 128, 256)
 _MAX_PARTIAL_SUMS = 4 << 20
+_SHORTLIST = 80
 
 
 def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
@@ -57,6 +59,25 @@ def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
                 for variant in (packed, *others):
                     estimate(variant, block)
     return sorted(estimates, key=estimates.__getitem__)
+
+
+def varied(problem: Product, device: Cpu) -> list[Blueprint]:
+    """For measuring: the estimate cannot tell near neighbours apart, so each repeat of a choice ranks lower."""
+    remaining, chosen = ranked(problem, device, breadth=5)[:_SHORTLIST], []
+    seen: collections.Counter[object] = collections.Counter()
+
+    def choices(b: Blueprint) -> list[object]:
+        sizes = [(level, round(math.log2(size))) for level, size in enumerate(dataclasses.astuple(b.block))]
+        return [(b.tile, b.partition, b.across_groups), (b.lhs_order, b.rhs_order), *sizes]
+
+    while remaining:
+        best = min(
+            enumerate(remaining), key=lambda pair: pair[0] + 8 * sum(seen[c] for c in choices(pair[1]))
+        )[1]
+        remaining.remove(best)
+        chosen.append(best)
+        seen.update(choices(best))
+    return chosen
 
 
 def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import hashlib
 import os
 import threading
@@ -12,7 +13,7 @@ from typing import Any
 import jax
 
 from pallas_kernels.errors import CompileError
-from pallas_kernels.native import program, targets
+from pallas_kernels.native import targets
 from pallas_kernels.native.targets import Target
 
 
@@ -60,23 +61,33 @@ class Kernel:
         with _llvm_lock:
             return machine_code.assembly(self.ir, self.target)
 
+    def object_code(self) -> bytes:
+        from pallas_kernels.native import machine_code
+
+        with _llvm_lock:
+            return machine_code.object_code(self.ir, self.target)
+
     def __call__(self, *arrays: Any) -> Sequence[jax.Array]:
         if _types(arrays) != self.inputs:
             raise TypeError(f"the kernel {self.name} was compiled for {self.inputs}, not {_types(arrays)}")
-        return jax.ffi.ffi_call(self._register(), self.outputs)(*arrays)
+        return jax.ffi.ffi_call(self._target_name, self.outputs)(*arrays)
 
-    def _register(self) -> str:
-        """Compiles the kernel, once per process, and returns the name of its FFI target."""
-        from pallas_kernels.native import machine_code
+    @functools.cached_property
+    def _target_name(self) -> str:
+        return register(self.name, self.object_code())
 
-        code = "\n".join([self.target.triple, self.target.cpu, self.target.features, self.ir])
-        name = f"cubek_{self.name}_{hashlib.sha256(code.encode()).hexdigest()[:16]}"
-        with _llvm_lock:
-            if name not in _registered:
-                address = machine_code.load(machine_code.object_code(self.ir, self.target))
-                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(ctypes.c_void_p(address)), platform="cpu")
-                _registered.add(name)
-        return name
+
+def register(name: str, code: bytes) -> str:
+    """Links a kernel's object code into this process, once, and returns the name of its FFI target."""
+    from pallas_kernels.native import machine_code
+
+    target = f"cubek_{name}_{hashlib.sha256(code).hexdigest()[:16]}"
+    with _llvm_lock:
+        if target not in _registered:
+            handler = jax.ffi.pycapsule(ctypes.c_void_p(machine_code.load(code)))
+            jax.ffi.register_ffi_target(target, handler, platform="cpu")
+            _registered.add(target)
+    return target
 
 
 def _types(arrays: Sequence[Any]) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -99,6 +110,8 @@ def lower(
       lanes: the elements in a vector; by default as many f32 as the target's registers hold.
       using: the settings; by default the current ones.
     """
+    from pallas_kernels.native import program  # It imports Pallas, which is slow.
+
     using = using or settings()
     eqns = jax.make_jaxpr(call)(*_types(inputs)).eqns
     if [eqn.primitive.name for eqn in eqns] != ["pallas_call"]:

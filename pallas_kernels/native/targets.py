@@ -46,7 +46,7 @@ def _dots(family: str, features: list[str]) -> dict[tuple[str, int], str]:
 
 def target(kind: device.Cpu, triple: str, cpu: str, features: str = "") -> Target:
     dots = tuple(_dots(kind.name, features.split(",")))
-    return Target(dataclasses.replace(kind, dots=dots), triple, cpu, features)
+    return Target(dataclasses.replace(kind, model=cpu, dots=dots), triple, cpu, features)
 
 
 AVX2 = target(device.AVX2, "x86_64-unknown-linux-gnu", "x86-64-v3")

@@ -1,0 +1,116 @@
+"""The file of blueprints that `autotune` measured. docs/blueprints.md states its format.
+
+It is the user's data. A file that cannot be understood is reported and left exactly as it is.
+"""
+
+import dataclasses
+import fcntl
+import functools
+import json
+import os
+import pathlib
+import warnings
+from typing import Any
+
+from pallas_kernels import files
+from pallas_kernels.blueprint import Blueprint
+from pallas_kernels.device import Cpu
+from pallas_kernels.problems import Product
+
+FORMAT = 1
+
+# Winners that could not be written still serve this process.
+_unsaved: dict[tuple[pathlib.Path, str, str], Blueprint] = {}
+
+
+def path() -> pathlib.Path:
+    default = files.user_directory("XDG_DATA_HOME", "~/.local/share") / "tuning.json"
+    return pathlib.Path(os.environ.get("CUBEK_TUNING_FILE") or default)
+
+
+def device_key(device: Cpu) -> str:
+    return f"{device.model} {device.name} {device.cores} cores"
+
+
+def problem_key(problem: Product) -> str:
+    """Stored in users' files, so its spelling never changes. Options at their defaults are left out."""
+    form = problem.form
+    words = [f"{problem.slot} from", f"x={problem.x}", f"w={problem.w}", f"y={problem.y}"]
+    words += [f"stride={w.stride},dilation={w.dilation},low={w.low}" for w in form.windows]
+    words += [f"groups={form.groups}"] * (form.groups > 1)
+    words += [name for name in ("transpose_x", "transpose_w", "winograd") if getattr(form, name)]
+    words += [f"bias={problem.bias}"] * bool(problem.bias)
+    for i, packed in enumerate(problem.packed):
+        if packed:
+            q = packed.quantization
+            words.append(f"quantized{i}={q.kind},block={q.block_size},axis={q.axis}")
+    return " ".join(words)
+
+
+def encode(blueprint: Blueprint) -> dict[str, Any]:
+    fields = {field.name: (getattr(blueprint, field.name), field) for field in dataclasses.fields(blueprint)}
+    chosen = {name: value for name, (value, field) in fields.items() if value != field.default}
+    return chosen | {level: dataclasses.astuple(chosen[level]) for level in ("tile", "partition", "stage")}
+
+
+def _parse(content: bytes) -> dict[str, Any]:
+    document = json.loads(content)
+    if not isinstance(document, dict) or "format" not in document:
+        raise ValueError("it states no format")
+    if document["format"] != FORMAT:
+        raise ValueError(f"it has format {document['format']!r}, and this release reads format {FORMAT}")
+    devices = document.get("devices")
+    if not isinstance(devices, dict) or not all(isinstance(entries, dict) for entries in devices.values()):
+        raise ValueError("its devices are not a table of tables")
+    return document
+
+
+@functools.lru_cache(maxsize=4)
+def _devices(file: pathlib.Path, version: tuple[int, ...]) -> dict[str, Any]:
+    try:
+        return _parse(file.read_bytes())["devices"]
+    except (OSError, ValueError, RecursionError) as error:
+        warnings.warn(f"ignoring the tuning file {file}: {error}", stacklevel=1)
+        return {}
+
+
+def lookup(problem: Product, device: Cpu) -> Blueprint | None:
+    file, keys = path(), (device_key(device), problem_key(problem))
+    if (file, *keys) in _unsaved:
+        return _unsaved[file, *keys]
+    if not os.path.exists(file):
+        return None
+    status = file.stat()
+    entry = _devices(file, (status.st_ino, status.st_mtime_ns, status.st_size)).get(keys[0], {}).get(keys[1])
+    try:
+        blueprint = entry and Blueprint(**entry["blueprint"])
+        hash(blueprint)
+    except (TypeError, LookupError) as error:
+        report_stale(problem, error)
+        return None
+    return blueprint or None
+
+
+def report_stale(problem: Product, error: Exception) -> None:
+    message = (
+        f"ignoring the entry '{problem_key(problem)}' of the tuning file {path()}: {error}; tune it again"
+    )
+    warnings.warn(message, stacklevel=1)
+
+
+def remember(problem: Product, device: Cpu, blueprint: Blueprint, seconds: float) -> None:
+    """Merges one winner into the file, under a lock, so that processes that tune at once lose nothing."""
+    file, keys = path(), (device_key(device), problem_key(problem))
+    try:
+        real = file.resolve()
+        real.parent.mkdir(parents=True, exist_ok=True)
+        with open(f"{real}.lock", "a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            document = _parse(real.read_bytes()) if real.exists() else {"format": FORMAT, "devices": {}}
+            entry = {"blueprint": encode(blueprint), "microseconds": round(1e6 * seconds, 1)}
+            document["devices"].setdefault(keys[0], {})[keys[1]] = entry
+            files.write_atomically(real, json.dumps(document, indent=1).encode())
+        _unsaved.pop((file, *keys), None)
+    except (OSError, ValueError, RecursionError) as error:
+        _unsaved[file, *keys] = blueprint
+        warnings.warn(f"not saving to the tuning file {file}, which is left as it is: {error}", stacklevel=1)

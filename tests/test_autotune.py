@@ -1,0 +1,139 @@
+"""`autotune` and the tuning file."""
+
+import concurrent.futures
+import json
+import pathlib
+import shutil
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import cubek_jax as ck
+from cubek_jax import _autotune
+from pallas_kernels import cpu, device, native, tuning
+from tests.checks import check, random
+
+A, B = random((40, 70), (70, 50))
+SMALL = ck.Blueprint((1, 4, 1), (2, 2, 1), (3, 3, 9), split_k=2)
+FORMAT_1 = pathlib.Path(__file__).with_name("tuning_format_1.json")
+
+
+@pytest.fixture(autouse=True)
+def file(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUBEK_TUNING_FILE", str(tmp_path / "tuning.json"))
+    return tmp_path / "tuning.json"
+
+
+def plan():
+    return ck.explain(ck.matmul, A, B)[0]
+
+
+def remember(blueprint):
+    tuning.remember(plan().problem, native.settings().target.device, blueprint, 1e-3)
+
+
+def test_winners_are_kept_used_and_marked(file, capsys):
+    def loss(a, b):
+        return (ck.matmul(a, b, blueprint={"rhs_grad": SMALL}) ** 2).sum()
+
+    plans = ck.autotune(jax.grad(loss, (0, 1)), A, B, candidates=3)
+    assert {p.op: p.reason.split()[-1] for p in plans} == {
+        "matmul": "tuned",
+        "matmul_lhs_grad": "tuned",
+        "matmul_rhs_grad": "forced",
+    }
+    (entries,) = json.loads(file.read_text())["devices"].values()
+    assert {ck.Blueprint(**entry["blueprint"]) for entry in entries.values()} <= {p.blueprint for p in plans}
+    assert len(entries) == 2 and "2/2" in capsys.readouterr().err
+    check("matmul", A, B, gradients=False)
+
+
+def test_a_function_that_was_compiled_before_takes_the_winner(monkeypatch):
+    function = jax.jit(lambda a, b: ck.matmul(a, b))
+    assert "add_splits" not in function.lower(A, B).as_text()
+    monkeypatch.setattr(cpu, "candidates", lambda *_: [SMALL])
+    monkeypatch.setattr(_autotune._Search, "_measure", lambda self, b: self.times.update({b: b != SMALL}))
+    ck.autotune(function, A, B)
+    assert "add_splits" in function.lower(A, B).as_text()
+
+
+def test_a_fast_but_wrong_candidate_is_dropped(monkeypatch):
+    inferred, launch = plan().blueprint, cpu.launch
+    monkeypatch.setattr(cpu, "candidates", lambda *_: [inferred, SMALL])
+    monkeypatch.setattr(
+        cpu, "launch", lambda p, *args: [y + (p.blueprint == SMALL) for y in launch(p, *args)]
+    )
+    monkeypatch.setattr(_autotune._Search, "_measure", lambda self, b: self.times.update({b: b != SMALL}))
+    with pytest.warns(UserWarning, match="wrong result"):
+        assert ck.autotune(ck.matmul, A, B)[0].blueprint == inferred
+
+
+def test_a_spent_budget_is_reported(file):
+    with pytest.warns(UserWarning, match="0 of 1 passes"):
+        assert "inferred" in ck.autotune(ck.matmul, A, B, seconds=1e-9)[0].reason
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["", "{broken", "[]", '{"format": 2, "devices": {}}', '{"format": 0}', '{"format": 1, "devices": 3}'],
+)
+def test_a_file_that_is_not_understood_is_named_and_left(file, content):
+    file.write_text(content)
+    with pytest.warns(UserWarning, match=f"ignoring the tuning file {file}"):
+        assert "inferred" in plan().reason
+    with pytest.warns(UserWarning, match=f"not saving to the tuning file {file}"):
+        remember(SMALL)
+    assert file.read_text() == content and plan().blueprint == SMALL
+
+
+@pytest.mark.parametrize("change", [{"partition": [30, 30, 1]}, {"tile": "wide"}, {"knob": 1}, {"batch": []}])
+def test_a_stale_entry_is_named_and_left(file, change):
+    remember(SMALL)
+    document = json.loads(file.read_text())
+    next(iter(next(iter(document["devices"].values())).values()))["blueprint"] |= change
+    file.write_text(content := json.dumps(document))
+    with pytest.warns(UserWarning, match=f"of the tuning file {file}"):
+        assert "inferred" in plan().reason
+    assert file.read_text() == content
+
+
+WRITER = """
+import sys, numpy as np, cubek_jax as ck
+from pallas_kernels import device, problems, tuning
+for n in range(int(sys.argv[1]), 120, 2):
+    array = problems.Array((n, n), np.dtype("f4"))
+    tuning.remember(problems.Product(problems.Form(), "y", array, array, array), device.AVX2, ck.Blueprint.unit(), 1)
+"""
+
+
+def test_two_processes_lose_nothing(file):
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(lambda first: subprocess.run([sys.executable, "-c", WRITER, first], check=True), "01"))
+    assert [len(entries) for entries in json.loads(file.read_text())["devices"].values()] == [120]
+
+
+@pytest.mark.short
+def test_a_file_of_format_1_opens_whole_and_survives_more_tuning(file):
+    """The stored file stands for what users hold. It is never regenerated."""
+    shutil.copy(FORMAT_1, file)
+
+    def model(x, w, bias, q):
+        y = ck.conv(x, w, bias, strides=(2, 1), padding=1, dilation=(1, 2), groups=2)
+        return ck.matmul(ck.conv(y, w, algorithm="winograd", groups=2), q, transpose_b=True)
+
+    arrays = (
+        *random((2, 9, 9, 8), (3, 3, 4, 8), (8,)),
+        ck.quantize(np.ones((6, 8), np.float32), "int4", block_size=4),
+    )
+    problems = [plan.problem for plan in ck.explain(model, *arrays)]
+    found = [cpu.plan(problem, None, device.AVX2) for problem in problems]
+    assert [(p.reason.startswith("blueprint tuned"), p.blueprint.stage.m) for p in found] == [
+        (True, m) for m in (1, 2, 3)
+    ]
+    remember(SMALL)
+    assert (
+        json.loads(FORMAT_1.read_text())["devices"].items() <= json.loads(file.read_text())["devices"].items()
+    )

@@ -1,0 +1,89 @@
+"""The cache on disk, and what a process compiles."""
+
+import os
+import stat
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+import cubek_jax as ck
+from pallas_kernels import cache, native
+from pallas_kernels.cpu import call
+from tests.checks import random
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUBEK_CACHE_DIR", str(tmp_path))
+    return tmp_path / "kernels"
+
+
+def test_an_entry_is_computed_once_and_kept_private(folder):
+    assert [cache.fetch("key", lambda c=content: c) for content in (b"first", b"second")] == [b"first"] * 2
+    assert cache.fetch("other", lambda: b"third") == b"third"
+    assert {stat.S_IMODE(path.stat().st_mode) for path in (folder, *folder.iterdir())} == {0o700, 0o600}
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-1], lambda data: data[:-1] + b"?", lambda data: b""])
+def test_a_damaged_entry_is_computed_again(folder, damage):
+    cache.fetch("key", lambda: b"content")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [cache.fetch("key", lambda c=content: c) for content in (b"again", b"unused")] == [b"again"] * 2
+
+
+@pytest.mark.parametrize("trouble", ["turned off", "shared", "unwritable"])
+def test_without_a_usable_folder_everything_is_computed(folder, monkeypatch, trouble):
+    cache.fetch("key", lambda: b"stored")
+    if trouble == "turned off":
+        monkeypatch.setenv("CUBEK_CACHE", "0")
+    elif trouble == "shared":
+        folder.chmod(0o777)
+    else:  # Permissions do not stop root, but a file in the way does.
+        monkeypatch.setenv("CUBEK_CACHE_DIR", str(next(folder.iterdir())))
+    assert [cache.fetch("key", lambda c=content: c) for content in (b"one", b"two")] == [b"one", b"two"]
+
+
+def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 35_000)
+    monkeypatch.setattr(cache, "_WRITES_PER_TRIM", 1)
+    for key in (0, 1, 2, 0, 3):
+        cache.fetch(key, lambda: bytes(10_000))
+        for path in folder.iterdir():
+            os.utime(path, (0, path.stat().st_mtime - 10))
+    assert [len(cache.fetch(key, bytes)) for key in (0, 2, 3, 1)] == [10_000, 10_000, 10_000, 0]
+
+
+def test_layers_share_a_kernel_and_settings_do_not(folder, monkeypatch):
+    compiles, compiled = [], call.compiled
+    monkeypatch.setattr(call, "compiled", lambda *args: compiles.append(args) or compiled(*args))
+    x, w = random((3, 17, 7), (3, 7, 7))
+    for depth in (3, 2):
+        jax.jit(lambda x, depth=depth: [x := ck.conv(x, w, padding=1) for _ in range(depth)])(x)  # noqa: F841
+    assert len(compiles) == 1
+    with native.configure(checked=not native.settings().checked):
+        ck.conv(x, w, padding=1)
+    assert len(compiles) == 2
+
+
+SCRIPT = """
+import sys, jax, numpy as np, cubek_jax as ck
+assert "llvmlite" not in sys.modules and "jax.experimental.pallas" not in sys.modules
+from pallas_kernels.cpu import call, search
+if sys.argv[1] == "warm":
+    call.compiled = search.ranked = None
+a = np.ones((5, 7), np.float32)
+print(*(ck.matmul(a, a.T, epilogue=lambda x: jax.nn.relu(x) * c).sum() for c in (1, 2)))
+"""
+
+
+@pytest.mark.short
+def test_a_second_process_neither_plans_nor_compiles(folder):
+    for state in ("cold", "warm"):
+        output = subprocess.run(
+            [sys.executable, "-c", SCRIPT, state], stdout=subprocess.PIPE, check=True
+        ).stdout
+        assert np.float32(output.split()).tolist() == [175, 350]
