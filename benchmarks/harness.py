@@ -13,9 +13,11 @@ from typing import Any
 
 import jax
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 
 from benchmarks import machine
+
+_PEERS = ("xla", "torch")
 
 WORKLOADS = flags.DEFINE_list("workloads", [], "Names or families of workloads; by default all.")
 PEERS = flags.DEFINE_list(
@@ -23,7 +25,7 @@ PEERS = flags.DEFINE_list(
 )
 SECONDS = flags.DEFINE_float("seconds", 1.0, "Timing per rival and workload, at least.", lower_bound=0)
 JSON = flags.DEFINE_string("json", None, "A file for the results, which benchmarks.chart can draw.")
-flags.register_validator("peers", lambda peers: set(peers) <= {"xla", "torch"}, "may name xla and torch")
+flags.register_validator("peers", lambda peers: set(peers) <= set(_PEERS), "may name xla and torch")
 
 OURS = "ours"
 _ROUNDS = 5
@@ -80,7 +82,7 @@ def _as_numpy(array: Any) -> np.ndarray:
 def check(case: Case) -> None:
     """Also compiles and warms up every rival."""
     ours = [_as_numpy(array) for array in case.rivals[OURS]()]
-    others = {name: rival for name, rival in case.rivals.items() if name in PEERS.value}
+    others = {name: rival for name, rival in case.rivals.items() if name in _PEERS}
     for name in case.rivals.keys() - others.keys():
         case.rivals[name]()
     for name, rival in (others or {"the reference": case.expected or case.rivals[OURS]}).items():
@@ -122,7 +124,7 @@ def _summary(case: Case, times: dict[str, list[float]], peak: machine.Peak) -> d
         "milliseconds": {name: 1e3 * median for name, (_, median, _) in quartiles.items()},
         "spread": {name: (high - low) / median for name, (low, median, high) in quartiles.items()},
         "ratios": ratios
-        | ({"best": min(ratios[peer] for peer in PEERS.value)} if {"xla", "torch"} <= ratios.keys() else {}),
+        | ({"best": min(ratios[peer] for peer in _PEERS)} if set(_PEERS) <= ratios.keys() else {}),
         "bound": bound,
         "share_of_peak": shares[bound],
     }
@@ -140,6 +142,7 @@ def _line(row: dict[str, Any]) -> str:
 
 def run(title: str, cases: Iterable[Callable[[], Case]]) -> None:
     """Builds, checks, times and prints one case at a time. A ratio above 1 means that ours is faster."""
+    logging.set_verbosity(logging.WARNING)
     peak, builders, rows = machine.peak(), list(cases), []
     print(f"{title}\n{machine.describe()}; {peak}\nmedian ±interquartile range; a ratio above 1 is a win")
     for i, build in enumerate(builders, 1):

@@ -20,13 +20,23 @@ Weights = dict[str, Any]
 _BLOCKS = [(f"layer{i + 1}.{j}", 64 << i, 2 if i and not j else 1) for i in range(4) for j in range(2)]
 
 
-class Ops(NamedTuple):
-    """All that differs between the two sides. Normalisation and activations are plain `jnp` on both."""
+def _normalize(x: jax.Array, scale: jax.Array, bias: jax.Array, *statistics: jax.Array) -> jax.Array:
+    """By the given mean and variance, or else by the batch's."""
+    mean = statistics[0] if statistics else x.mean((0, 1, 2))
+    variance = statistics[1] if statistics else jnp.square(x - mean).mean((0, 1, 2))
+    return (x - mean) * (scale * lax.rsqrt(variance + 1e-5)) + bias
 
-    conv: Callable[..., jax.Array]
-    max_pool: Callable[[jax.Array], jax.Array]
-    global_pool: Callable[[jax.Array], jax.Array]
-    dense: Callable[..., jax.Array]
+
+class Ops(NamedTuple):
+    """What a model is built from. `CUBEK` and `XLA` share the last three, which are plain `jnp`."""
+
+    conv: Callable[..., Any]
+    max_pool: Callable[[Any], Any]
+    global_pool: Callable[[Any], Any]
+    dense: Callable[..., Any]
+    normalize: Callable[..., Any] = _normalize
+    relu: Callable[[Any], Any] = jax.nn.relu
+    relu6: Callable[[Any], Any] = jax.nn.relu6
 
 
 def _lax_conv(x: jax.Array, w: jax.Array, *, strides: int, padding: int, groups: int = 1) -> jax.Array:
@@ -76,24 +86,20 @@ def conv_norm(ops: Ops, weights: Weights, x: jax.Array, conv: str, norm: str, st
     """Normalises by the stored statistics if the weights have them, and else by the batch's."""
     w = weights[f"{conv}.weight"]
     x = ops.conv(x, w, strides=stride, padding=len(w) // 2, groups=x.shape[-1] // w.shape[-2])
-    if f"{norm}.running_mean" in weights:
-        mean, variance = weights[f"{norm}.running_mean"], weights[f"{norm}.running_var"]
-    else:
-        mean = x.mean((0, 1, 2))
-        variance = jnp.square(x - mean).mean((0, 1, 2))
-    return (x - mean) * (weights[f"{norm}.weight"] * lax.rsqrt(variance + 1e-5)) + weights[f"{norm}.bias"]
+    names = [f"{norm}.{part}" for part in ("weight", "bias", "running_mean", "running_var")]
+    return ops.normalize(x, *(weights[name] for name in names if name in weights))
 
 
 def resnet18(ops: Ops, weights: Weights, images: jax.Array) -> jax.Array:
     """The scores `[batch, classes]` of `[batch, height, width, channels]`."""
     layer = functools.partial(conv_norm, ops, weights)
-    x = ops.max_pool(jax.nn.relu(layer(images, "conv1", "bn1", 2)))
+    x = ops.max_pool(ops.relu(layer(images, "conv1", "bn1", 2)))
     for name, _, stride in _BLOCKS:
-        y = jax.nn.relu(layer(x, f"{name}.conv1", f"{name}.bn1", stride))
+        y = ops.relu(layer(x, f"{name}.conv1", f"{name}.bn1", stride))
         y = layer(y, f"{name}.conv2", f"{name}.bn2")
         if stride > 1:
             x = layer(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
-        x = jax.nn.relu(x + y)
+        x = ops.relu(x + y)
     return ops.dense(ops.global_pool(x), weights["fc.weight"], weights["fc.bias"])
 
 

@@ -1,0 +1,56 @@
+"""The benchmark binaries run, check their results and report. Their times are not judged here."""
+
+import json
+import subprocess
+import sys
+import xml.etree.ElementTree as ET
+
+import numpy as np
+import pytest
+
+from benchmarks import chart, harness
+
+
+@pytest.mark.parametrize(
+    ("binary", "shape", "flags"),
+    [
+        (
+            "conv",
+            {"x": [2, 8, 8, 8], "window": [3, 3], "out_channels": 8},
+            [
+                "--blueprint=tile=1x4x1 partition=2x2x1 stage=3x1x5 unroll=True rhs_order=row_major",
+                "--explain",
+            ],
+        ),
+        (
+            "pool",
+            {"op": "adaptive_max_pool", "x": [2, 7, 7, 8], "output": 3},
+            ["--dtype=bfloat16", "--pass=forward"],
+        ),
+        ("matmul", {"m": 2, "k": 64, "n": 32}, ["--pass=forward", "--quantize=int4"]),
+    ],
+)
+def test_a_binary_reports_one_shape(tmp_path, binary, shape, flags):
+    report = tmp_path / "report.json"
+    command = [f"--shape={json.dumps(shape)}", f"--json={report}", "--seconds=0", "--peers=xla", *flags]
+    output = subprocess.run(
+        [sys.executable, "-m", f"benchmarks.{binary}", *command],
+        stdout=subprocess.PIPE,
+        text=True,
+        check=True,
+    ).stdout
+    assert "of memory peak" in output or "of fma peak" in output
+    assert ("stage=3x1x5 rhs_order=row_major unroll=True" in output) == (binary == "conv")
+    (row,) = json.loads(report.read_text())["rows"]
+    assert row["ratios"]["xla"] == pytest.approx(row["milliseconds"]["xla"] / row["milliseconds"]["ours"])
+    picture = ET.fromstring(chart.draw([json.loads(report.read_text())]))
+    assert len(picture.findall("{*}circle")) == 1
+
+
+@pytest.mark.parametrize("wrong", [1.01, np.nan])
+def test_a_wrong_result_is_not_timed(wrong):
+    case = harness.Case(
+        "case", "family", {harness.OURS: lambda: [np.full(3, wrong)], "xla": lambda: [np.ones(3)]}
+    )
+    with pytest.raises(SystemExit, match="from xla's"):
+        harness.check(case)
