@@ -33,6 +33,7 @@ class Blueprint:
 
     Attributes:
       tile: the elements of one instruction. On CPU `(1, lanes, 1)`, or `(1, 1, lanes)` for vectors along k.
+        On Hopper one `wgmma` call, or `(1, lanes, 1)` for the unit routine.
       partition: the tiles that one worker holds in registers.
       stage: the partitions in one block.
       batch: the batch elements or groups in one block.
@@ -42,10 +43,11 @@ class Blueprint:
         None for the order that is cheapest to pack.
       rhs_order: the same for the right stage.
       buffering: "double" loads the next right-hand tile along n before it multiplies the present one.
+        On Hopper it keeps the `wgmma`s of two right-hand tiles in flight.
       unroll: whether the inner K loop is unrolled.
       bias_first: whether the bias is the first accumulator, rather than added to the finished sum.
-      lhs_swizzle: on Hopper, the bytes (0 for none, 32, 64 or 128) over which the left stage is swizzled in
-        shared memory; None for the widest that fits.
+      lhs_swizzle: on Hopper, the bytes (32, 64 or 128) over which the left stage is swizzled in shared
+        memory; None for the other stage's, or the widest that fits. Only the unit routine takes 0, for none.
       rhs_swizzle: the same for the right stage.
       loading: on Hopper, "cyclic" for one copy per stage or "tilewise" for one per tile; None means "cyclic".
     """
@@ -105,7 +107,7 @@ class Blueprint:
         """What every backend requires."""
         counts = {name: dataclasses.astuple(getattr(self, name)) for name in ("tile", "partition", "stage")}
         for name, values in (counts | {"batch": (self.batch,), "split_k": (self.split_k,)}).items():
-            whole = all(isinstance(value, numbers.Integral) and value > 0 for value in values)
+            whole = all(isinstance(value, numbers.Integral) and int(value) > 0 for value in values)
             require(whole, f"{name} must hold positive integers", **{name: getattr(self, name)})
         choices: dict[str, tuple[object, ...]] = {
             **dict.fromkeys(("lhs_order", "rhs_order"), (None, *get_args(Order))),

@@ -47,6 +47,14 @@ def forced_interpreter() -> Any:
     return config.pallas_tpu_interpret_mode_context_manager.value
 
 
+def read_only_ref() -> Any:
+    """The type of a ref that `plgpu.inline_mgpu` only reads. From 0.12 a kernel's input must be one."""
+    from jax.experimental.pallas.mosaic_gpu import RefType
+
+    fields: dict[str, Any] = {"write": False} if hasattr(RefType, "write") else {}
+    return RefType(**fields)
+
+
 def gpu_interpreter() -> tuple[Any, Any]:
     """The callbacks and the jaxpr interpreter behind Mosaic GPU's interpret mode, for tests to extend."""
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, jaxpr_interpret

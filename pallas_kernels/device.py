@@ -30,3 +30,16 @@ SSE = Cpu("sse", vector_bytes=16, registers=16)
 AVX2 = Cpu("avx2", vector_bytes=32, registers=16)
 AVX512 = Cpu("avx512", vector_bytes=64, registers=32, l2=1 << 20)
 NEON = Cpu("neon", vector_bytes=16, registers=32, l1=64 << 10, l2=1 << 20)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """What planning needs to know of a GPU. `shared_bytes` is the most that one block may ask for."""
+
+    name: str
+    multiprocessors: int
+    shared_bytes: int = 227 << 10
+    registers: int = 64 << 10
+
+
+H100 = Gpu("H100", multiprocessors=132)

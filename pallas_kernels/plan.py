@@ -12,11 +12,11 @@ class Plan:
 
     Attributes:
       problem: the shapes, dtypes and geometry.
-      backend: "cpu", "interpret" or "xla".
+      backend: "cpu", "hopper", "interpret" or "xla".
       blueprint: the blueprint, or None where the backend takes none.
       grid: the number of blocks along m, along n and along the batch.
       bounds_checks: the axes that the blocks do not divide, or on which a window reaches into padding.
-      scratch_bytes: the working memory of each thread.
+      scratch_bytes: the working memory of each thread, or on Hopper the shared memory of a block.
       op: the name of the pass, such as "conv" or "conv_input_grad".
       reason: why this backend and blueprint were chosen.
     """

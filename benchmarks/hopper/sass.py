@@ -1,0 +1,133 @@
+"""Compiles every Hopper kernel to machine code for an H100, on a host with no GPU, and reads the result.
+
+    python -m benchmarks.hopper.sass [--filter=conv/resnet] [--keep=DIR]
+
+It fails if a kernel spills, if ptxas serialises a `wgmma` or ignores `setmaxnreg`, if a tensor-core kernel
+lacks HGMMA, UTMALDG or UTMASTG, or if any kernel has an atomic. It needs jax 0.11.2 with the packages
+jax-cuda13-plugin, jax-cuda13-pjrt, nvidia-cuda-nvcc and nvidia-cuda-nvdisasm.
+"""
+
+import contextlib
+import importlib.util
+import os
+import pathlib
+import re
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import jax
+from absl import app, flags
+from jax.experimental import topologies
+
+from benchmarks.hopper import cases
+from pallas_kernels import hopper
+from pallas_kernels.device import H100
+from pallas_kernels.plan import Plan
+
+FILTER = flags.DEFINE_string("filter", "", "A regular expression for the names of the cases.")
+KEEP = flags.DEFINE_string("keep", None, "A directory for each kernel's listing.")
+
+_TARGET = f"""
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100"
+gpu_device_info {{
+  cuda_compute_capability {{ major: 9 feature_extension: ACCELERATED_FEATURES }}
+  core_count: {H100.multiprocessors} fpus_per_core: 128 clock_rate_ghz: 1.98
+  threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  block_dim_limit_x: {2**31 - 1} block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  registers_per_block_limit: {H100.registers} registers_per_core_limit: {H100.registers}
+  shared_memory_per_block: {48 << 10} shared_memory_per_block_optin: {H100.shared_bytes}
+  shared_memory_per_core: {228 << 10} l2_cache_size: {50 << 20}
+  device_memory_size: {79 << 30} memory_bandwidth: {3352 * 10**9}
+}}
+"""
+_SHOWN = ("HGMMA", "UTMALDG", "UTMASTG", "LDG", "STG", "FFMA")
+
+
+@contextlib.contextmanager
+def _redirected(file: IO[str]) -> Iterator[None]:
+    """The compiler prints from C++, so the descriptors themselves are moved."""
+    sys.stdout.flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    try:
+        for descriptor in saved:
+            os.dup2(file.fileno(), descriptor)
+        yield
+    finally:
+        for descriptor, original in saved.items():
+            os.dup2(original, descriptor)
+            os.close(original)
+
+
+def listing(plan: Plan, device: Any) -> str:
+    """The report of ptxas and the SASS of a plan's kernel."""
+    sharding = jax.sharding.SingleDeviceSharding(device)
+    types = [jax.ShapeDtypeStruct(*array, sharding=sharding) for array in plan.problem.operands]
+    lowered = jax.jit(lambda *operands: hopper.launch(plan, operands, H100)).lower(*types)
+    with tempfile.TemporaryFile("w+") as file:
+        with _redirected(file):
+            lowered.compile()
+        file.seek(0)
+        return file.read()
+
+
+def faults(plan: Plan, text: str) -> Iterator[str]:
+    if not (used := re.search(r"Used (\d+) registers", text)) or "EXIT" not in text:
+        yield "the compiler printed no listing"
+        return
+    if re.search(r"[1-9]\d* bytes (stack frame|spill)", text):
+        yield "spills"
+    if "Potential Performance Loss" in text:
+        yield "ptxas serialised the wgmmas or ignored setmaxnreg"
+    if re.search(r"\b(ATOM[GS]?|REDG?|UTMAREDG)\b", text):
+        yield "has an atomic"
+    if cases.routine(plan) not in ("matmul", "conv"):
+        return
+    yield from (
+        f"lacks {x}" for x in ("HGMMA", "UTMASTG", *["UTMALDG"] * ("TMA" in plan.reason)) if x not in text
+    )
+    asked = {action: int(count, 16) for action, count in re.findall(r"USETMAXREG\.(\w+).*?(0x\w+)", text)}
+    assert plan.blueprint
+    consumers = plan.blueprint.stage.m * plan.blueprint.stage.n
+    if asked and asked["DEALLOC"] + consumers * asked["TRY_ALLOC"] > int(used[1]) * (consumers + 1):
+        yield "would wait for ever for more registers than its block has"
+
+
+def main(argv: Sequence[str]) -> int:
+    if argv[1:]:
+        raise app.UsageError(f"unexpected arguments {argv[1:]}")
+    nvidia = importlib.util.find_spec("nvidia")
+    if not nvidia or not nvidia.submodule_search_locations:
+        raise app.UsageError("the CUDA packages are not installed; see --help")
+    root = os.path.join(next(iter(nvidia.submodule_search_locations)), "cu13")
+    os.environ.update(CUDA_ROOT=root, MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_SASS="1")
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_compilation_cache", False)
+    device = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology="1x1x1").devices[0]
+    chosen = [case for case in cases.workloads() + cases.small() if re.search(FILTER.value, case.name)]
+    # Mosaic prints a kernel only the first time that it compiles it.
+    kernels = {
+        (plan.op, plan.problem, plan.blueprint): (case, plan) for case in chosen for plan in case.plans()
+    }
+    if not kernels:
+        raise app.UsageError(f"no case matches --filter={FILTER.value}")
+    failures = 0
+    for case, plan in kernels.values():
+        text = listing(plan, device)
+        if KEEP.value:
+            pathlib.Path(KEEP.value).mkdir(parents=True, exist_ok=True)
+            pathlib.Path(KEEP.value, f"{case.name.replace('/', '.')}.{plan.op}.sass").write_text(text)
+        found = list(faults(plan, text))
+        failures += bool(found)
+        registers = "".join(re.findall(r"Used (\d+) registers", text))
+        counts = " ".join(f"{name}={n}" for name in _SHOWN if (n := len(re.findall(rf"\b{name}\b", text))))
+        verdict = f"FAILS: {', '.join(found)}" if found else "ok"
+        print(f"{case.name:28} {plan.op:27} {registers:>3} registers  {counts:44} {verdict}", flush=True)
+    print(f"{len(kernels) - failures} of {len(kernels)} kernels pass")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    app.run(main)

@@ -1,0 +1,149 @@
+"""How a block of a contraction is a matrix, and when TMA can copy it.
+
+M, N and K are each a `Side`: a box over several axes, such as 8 images of 4 x 4 pixels, counted row-major. A
+tap of a convolution only moves that box, and TMA fills what lies outside the image with zeros.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jax.experimental import pallas as pl
+
+from pallas_kernels import scalars as s
+from pallas_kernels.contraction import Dim, axes_of
+from pallas_kernels.geometry import cdiv
+from pallas_kernels.hopper.lanes import VECTOR_BYTES
+from pallas_kernels.hopper.operands import Operand, Point, index, leaves
+
+# The limits of a TMA descriptor.
+MOST_DIMS, LONGEST = 5, 256
+
+
+@dataclasses.dataclass(frozen=True)
+class Side:
+    """`length` elements: boxes of `atom`, stacked along `axes[grows]`, outside of which the atom is flat."""
+
+    axes: tuple[str, ...]
+    sizes: tuple[int, ...]
+    atom: tuple[int, ...]
+    grows: int
+    length: int
+
+    def extents(self, length: int | None = None) -> dict[str, int]:
+        """The box of the whole side, or of `length` elements of it."""
+        atoms = (length or self.length) // math.prod(self.atom)
+        return {axis: self.atom[i] * (atoms if i == self.grows else 1) for i, axis in enumerate(self.axes)}
+
+    @functools.cached_property
+    def counts(self) -> dict[str, int]:
+        """The number of blocks along each axis."""
+        return {
+            axis: cdiv(size, n) for size, (axis, n) in zip(self.sizes, self.extents().items(), strict=True)
+        }
+
+    @property
+    def blocks(self) -> int:
+        return math.prod(self.counts.values())
+
+    @property
+    def padded(self) -> dict[str, int]:
+        return {axis: self.counts[axis] * extent for axis, extent in self.extents().items()}
+
+    def origin(self, places: Sequence[Any]) -> dict[str, Any]:
+        return {axis: s.mul(at, n) for at, (axis, n) in zip(places, self.extents().items(), strict=True)}
+
+    def moved(self, point: Point, element: Any) -> dict[str, Any]:
+        """From the origin of a block to its `element`."""
+        steps = s.unravel(element, list(self.extents().values()))
+        return {**point, **{axis: s.add(point[axis], by) for axis, by in zip(self.axes, steps, strict=True)}}
+
+
+def sides(sizes: Mapping[str, int], atom: int, length: int) -> Iterator[Side]:
+    """The boxes of powers of two that cover the axes, with the widest inner axes first."""
+
+    def atoms(rest: Sequence[int], volume: int) -> Iterator[tuple[int, ...]]:
+        if not rest:
+            yield from [()] if volume == 1 else []
+            return
+        for power in reversed(range(volume.bit_length())):
+            yield from ((*outer, 1 << power) for outer in atoms(rest[:-1], volume >> power))
+
+    for extents in atoms(list(sizes.values()), atom):
+        outermost = next(i for i, extent in enumerate(extents) if extent > 1)
+        for grows in reversed(range(outermost + 1)) if length > atom else [outermost]:
+            yield Side(tuple(sizes), tuple(sizes.values()), extents, grows, length)
+
+
+class _Span(NamedTuple):
+    """A dimension of a box. A `stride` above 1 views it as `[size / stride, stride]`: TMA takes no steps."""
+
+    dim: Dim
+    extent: int
+    stride: int
+    is_squeezed: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    """What one TMA copy moves, as slices of a free reshape of the array."""
+
+    spans: tuple[_Span, ...]
+
+    @property
+    def view(self) -> tuple[int, ...]:
+        pairs = [(span.dim.size // span.stride, span.stride) for span in self.spans]
+        return tuple(size for pair in pairs for size in pair[: 1 + (pair[1] > 1)])
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(span.extent for span in self.spans if not span.is_squeezed)
+
+    def is_matrix(self, tiling: tuple[int, int]) -> bool:
+        """Whether Pallas' own tiled copy serves. It tiles the array too, so no shift or ragged tile."""
+        spans = [span for span in self.spans if not span.is_squeezed]
+        return len(spans) == 2 and all(
+            len(dim.terms) == stride == 1
+            and not (dim.offset or dim.shift or dim.size % tile or extent % tile)
+            for (dim, extent, stride, _), tile in zip(spans, tiling, strict=True)
+        )
+
+    def slices(self, point: Point, zero: Any) -> tuple[Any, ...]:
+        """`zero` is traced, since Pallas refuses a slice that it can see to overhang."""
+        slices: list[Any] = []
+        for dim, extent, stride, is_squeezed in self.spans:
+            # Division rounds towards zero, so the index is made positive first.
+            lift = cdiv(max(-dim.offset, 0), stride) if stride > 1 else 0
+            at = s.add(index(dim, point), lift * stride, zero)
+            start = s.add(s.div(at, stride), -lift)
+            slices.append(start if is_squeezed else pl.ds(start, extent))
+            slices += [s.rem(at, stride)] if stride > 1 else []
+        return tuple(slices)
+
+
+def box(operand: Operand, extents: Mapping[str, int], padded: Mapping[str, int]) -> Box | None:
+    """The copy of `extents`, whose last axis is the operand's last, if TMA can make it."""
+    wide = [axis for axis, extent in extents.items() if extent > 1]
+    if [axis for axis in axes_of(operand.dims) if axis in wide] != wide:
+        return None
+    if operand.stored or operand.dims[-1].size * operand.dtype.itemsize % VECTOR_BYTES:
+        return None
+    spans = []
+    for dim in operand.dims:
+        terms = [(extents[axis], factor) for axis, factor in dim.terms if axis in wide]
+        (extent, stride), overhangs = terms[0] if terms else (1, 1), any(leaves(dim, padded))
+        # Mosaic drops a dimension of size 1 from the descriptor, and its bounds check with it.
+        if len(terms) > 1 or stride < 1 or dim.size % stride or (overhangs and dim.size == extent == 1):
+            return None
+        spans.append(_Span(dim, extent, stride, is_squeezed=extent == 1 and not overhangs))
+    found = Box(tuple(spans))
+    # Mosaic folds all the squeezed dimensions into one.
+    return found if min(len(found.view), len(found.shape) + 1) <= MOST_DIMS else None
+
+
+def ends_in_zeros(operand: Operand, k: Side) -> bool:
+    """Whether a block that overhangs the sum overhangs the array too, so that TMA fills it with zeros."""
+    ragged = [(axis, size) for axis, size in zip(k.axes, k.sizes, strict=True) if k.padded[axis] > size]
+    return all(Dim(size, ((axis, 1),)) in operand.dims for axis, size in ragged)
