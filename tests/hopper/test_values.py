@@ -1,0 +1,130 @@
+"""Every routine and knob, interpreted with race detection, against the f64 reference."""
+
+import dataclasses
+import os
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import cubek_jax as ck
+from benchmarks.hopper import cases
+from tests import draws, reference
+from tests.checks import assert_close, check, random
+from tests.test_quantized import check_quantized
+
+pytestmark = pytest.mark.usefixtures("interpreter")
+SMALL = cases.small()
+SEEDS = os.environ.get("CUBEK_HOPPER_SEEDS", "0:1")
+GELU = (lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))), None)
+EPILOGUES = {jax.nn.gelu: GELU, jax.nn.relu: (lambda x: np.maximum(x, 0), lambda x: x > 0)}
+
+
+def check_fused(arrays, epilogue, function, slope, **options):
+    """`function` and `slope` are the epilogue and its derivative in NumPy. No slope, no gradients."""
+    exact = [x.astype(np.float64) for x in arrays]
+    (sums, vjp), (sizes, sizes_vjp) = reference.matmul(*exact), reference.matmul(*map(abs, exact))
+
+    def fused(*arrays):
+        return ck.matmul(*arrays, epilogue=epilogue, backend="hopper", **options)
+
+    result, pullback = jax.vjp(fused, *arrays) if slope else (fused(*arrays), None)
+    assert_close(result, function(sums), sizes, len(arrays[1]), options.get("out_dtype", arrays[0].dtype))
+    if slope:
+        (cotangent,) = random(result.shape, dtype=result.dtype)
+        through = cotangent.astype(np.float64) * slope(sums)
+        for x, *outcome in zip(
+            arrays, pullback(cotangent), vjp(through), sizes_vjp(abs(through)), strict=True
+        ):
+            assert_close(*outcome, max(sums.shape), x.dtype)
+
+
+@pytest.mark.parametrize("case", SMALL, ids=lambda case: case.name)
+def test_small_cases(case):
+    arrays, options = random(*case.shapes, dtype=case.dtype), dict(case.options)
+    if case.quantized:
+        check_quantized(arrays[0], ck.quantize(arrays[1], **case.quantized), backend="hopper", **options)
+    elif epilogue := options.pop("epilogue", None):
+        check_fused(arrays, epilogue, *EPILOGUES[epilogue], **options)
+    else:
+        check(case.op, *arrays, backend="hopper", gradients=case.has_gradients, **options)
+
+
+def test_both_operands_quantized():
+    a, b = random((2, 40, 24), (16, 40), dtype=jnp.float16)
+    a, b = ck.quantize(a, "int4", block_size=8), ck.quantize(b, "int8", block_size=16)
+    check_quantized(a, b, transpose_a=True, transpose_b=True, backend="hopper")
+
+
+def test_an_epilogue_that_mosaic_lacks_is_applied_after_the_kernel():
+    arrays = random((24, 16), (16, 32), (32,), dtype=jnp.bfloat16)
+    check_fused(arrays, jax.nn.softplus, lambda x: np.logaddexp(x, 0), None)
+
+
+def test_a_mapped_bias_and_a_shared_weight():
+    x, w, bias = random((3, 24, 16), (16, 32), (3, 32), dtype=jnp.bfloat16)
+    result = jax.vmap(lambda x, bias: ck.matmul(x, w, bias, backend="hopper"))(x, bias)
+    x, w, bias = (array.astype(np.float64) for array in (x, w, bias[:, None]))
+    assert_close(result, x @ w + bias, abs(x) @ abs(w) + abs(bias), 16, jnp.bfloat16)
+
+
+@pytest.mark.parametrize("blueprint", [None, ck.Blueprint.unit()], ids=["tensor", "unit"])
+def test_padding_of_a_block_spreads_no_infinity(blueprint):
+    """The last row is in no window, but a block of four output rows would reach it."""
+    x, w, cotangent = random((1, 8, 6, 64), (2, 1, 64, 16), (1, 3, 6, 16), dtype=jnp.bfloat16)
+    x[:, 6:] = np.inf
+    options = {"strides": (2, 1), "padding": [(0, -1), (0, 0)]}
+
+    def conv(w):
+        return ck.conv(x, w, backend="hopper", blueprint={"weight_grad": blueprint}, **options)
+
+    (gradient,) = jax.jit(lambda w: jax.vjp(conv, w)[1](cotangent))(w)
+    x[:, 6:] = 0
+    exact = [array.astype(np.float64) for array in (x, w, cotangent)]
+    expected = reference.conv(*exact[:2], **options)[1](exact[2])[1]
+    sizes = reference.conv(*map(abs, exact[:2]), **options)[1](abs(exact[2]))[1]
+    assert_close(gradient, expected, sizes, 18, jnp.bfloat16)
+
+
+def test_integer_maxima_with_x64_on():
+    with jax.enable_x64():
+        (x,) = random((2, 7, 8), dtype=np.int8)
+        check("max_pool", x, window_shape=3, strides=2, padding=2, return_indices=True, backend="hopper")
+
+
+def test_the_interpreter_notices_a_slot_freed_under_a_wgmma(monkeypatch):
+    from jax.experimental.pallas import mosaic_gpu
+
+    monkeypatch.setattr(mosaic_gpu, "wgmma_wait", lambda _: None)
+    blueprint = ck.Blueprint((64, 16, 16), (1, 1, 1), (1, 1, 1))
+    with pytest.raises(Exception, match="overwritten under a wgmma"):
+        check("matmul", *random((8, 400), (400, 16), dtype=np.float16), backend="hopper", blueprint=blueprint)
+
+
+def covered(arrays):
+    return [x.astype(jnp.bfloat16) if x.dtype == np.float64 else x for x in arrays]
+
+
+@pytest.mark.parametrize("seed", range(*map(int, SEEDS.split(":"))))
+@pytest.mark.parametrize("kind", ["matmul", "conv", "conv_transpose", "pool"])
+def test_random_problems(kind, seed):
+    """CUBEK_HOPPER_SEEDS=0:100 draws more of them."""
+    if kind == "pool":
+        op, *arrays, options = draws.pool(seed)
+    else:
+        op = kind
+        arrays, options = draws.matmul(seed) if kind == "matmul" else draws.convolution(seed, kind != "conv")
+    check(op, *covered(arrays), backend="hopper", **options)
+
+
+def test_a_blueprint_from_explain_can_be_forced():
+    arrays = random((2, 5, 16), (2, 16, 16), dtype=np.float16)
+    (plan,) = ck.explain(lambda *x: ck.conv(*x, backend="hopper"), *arrays, platform="cuda")
+    check(
+        "conv",
+        *arrays,
+        backend="hopper",
+        gradients=False,
+        blueprint=dataclasses.replace(plan.blueprint, split_k=2),
+    )
