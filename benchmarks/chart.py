@@ -20,7 +20,8 @@ _INK, _FAINT, _WIN, _LOSS = "#24292f", "#d0d7de", "#0969da", "#cf222e"
 
 
 def _text(x: float, y: float, content: str, anchor: str = "start", size: int = 13) -> str:
-    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}" font-size="{size}">{html.escape(content)}</text>'
+    place = f'x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}"'
+    return f'<text {place} font-size="{size}">{html.escape(content)}</text>'
 
 
 def draw(reports: Sequence[dict[str, Any]]) -> str:
@@ -50,7 +51,8 @@ def draw(reports: Sequence[dict[str, Any]]) -> str:
         y, mean = _TOP + _ROW * (i + 0.5), statistics.geometric_mean(family.values())
         parts += [_text(_LEFT - 14, y + 4, name, "end"), _text(_RIGHT + 14, y + 4, f"{mean:.2f}x")]
         for workload, ratio in family.items():
-            dot = f'cx="{across(ratio):.1f}" cy="{y:.0f}" r="5" fill="{_WIN if ratio >= 1 else _LOSS}" opacity=".55"'
+            colour = _WIN if ratio >= 1 else _LOSS
+            dot = f'cx="{across(ratio):.1f}" cy="{y:.0f}" r="5" fill="{colour}" opacity=".55"'
             parts.append(f"<circle {dot}><title>{html.escape(workload)} {ratio:.2f}x</title></circle>")
         parts.append(f'<path d="M{across(mean):.1f} {y - 12:.0f}v24" stroke="{_INK}" stroke-width="3"/>')
     size = f'width="{_WIDTH}" height="{bottom + 32}" font-family="sans-serif" fill="{_INK}"'

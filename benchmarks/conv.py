@@ -35,7 +35,7 @@ def ours(spec: ops.Spec) -> Any:
 def _xla(spec: ops.Spec, x: jax.Array, w: jax.Array) -> jax.Array:
     rank = len(spec["window"])
     strides, dilation = [spec["strides"]] * rank, [spec["dilation"]] * rank
-    layouts = tuple(layout.replace("*", "DHW"[-rank:]) for layout in ("N*C", "*IO", "N*C"))
+    layouts: Any = tuple(layout.replace("*", "DHW"[-rank:]) for layout in ("N*C", "*IO", "N*C"))
     if spec["family"] == "transposed":
         padding = [((taps - 1) * spec["dilation"] - spec["padding"],) * 2 for taps in spec["window"]]
         return lax.conv_transpose(x, w, strides, padding, dilation, layouts, transpose_kernel=True)

@@ -83,7 +83,7 @@ def _torch_step(model: Any, weights: Weights, images: np.ndarray, labels: np.nda
     def channels_first(function: Any) -> Any:
         return lambda x, *args, **options: function(x.movedim(-1, 1), *args, **options).movedim(1, -1)
 
-    def conv(x: Any, w: Any, *, strides: int, **options: int) -> Any:
+    def conv(x: Any, w: Any, *, strides: int, **options: Any) -> Any:
         return functional.conv2d(x, w.permute(3, 2, 0, 1), stride=strides, **options)
 
     ops = Ops(
@@ -117,13 +117,13 @@ def _profile(step: Any, *args: Any) -> None:
     """Adds up the profiler's time for each op of the compiled step, by kernel or by kind of XLA op."""
     compiled = jax.jit(step).lower(*args).compile()
     lines = re.findall(
-        r"^\s*(?:ROOT )?%?([\w.-]+) = (.*)", compiled.as_text().split("\nENTRY")[1], re.MULTILINE
+        r"^\s*(?:ROOT )?%?([\w.-]+) = (.*)", str(compiled.as_text()).split("\nENTRY")[1], re.MULTILINE
     )
     kinds = {}
     for name, line in lines:
         kernel = re.search(r'custom_call_target="cubek_(\w+)_[0-9a-f]{16}"', line)
         kinds[name] = (
-            f"kernel {kernel[1]}" if kernel else f"XLA {'reductions' if 'reduce' in name else 'other'}"
+            f"kernel {kernel[1]}" if kernel else f"XLA {'reductions' if 'reduce' in line else 'elementwise'}"
         )
     jax.block_until_ready(compiled(*args))
     milliseconds: dict[str, float] = collections.defaultdict(float)

@@ -91,11 +91,14 @@ def case(
     *,
     flops_per_pass: float = 0,
     torch_orders: Sequence[Any] = (None, None),
-    variants: dict[str, Callable[..., jax.Array]] | None = None,
+    variants: dict[str, Any] | None = None,
 ) -> harness.Case:
     """`variants` are further JAX spellings to race. `torch_orders` gives PyTorch its own memory layouts."""
     (cotangent,) = random(jax.eval_shape(xla, *operands).shape)
-    spellings = {harness.OURS: functools.partial(ours, backend=BACKEND.value), **(variants or {})}
+    spellings: dict[str, Any] = {
+        harness.OURS: functools.partial(ours, backend=BACKEND.value),
+        **(variants or {}),
+    }
     spellings |= {"xla": xla} if "xla" in harness.peers() else {}
     rivals = {name: harness.jitted(*_jax_rival(f, cotangent, operands)) for name, f in spellings.items()}
     if "torch" in harness.peers():

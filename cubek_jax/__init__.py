@@ -2,8 +2,8 @@
 
 from cubek_jax import lax
 from cubek_jax._accelerate import accelerate
-from cubek_jax._checkpoint import dots_saveable, dots_with_no_batch_dims_saveable
 from cubek_jax._autotune import autotune
+from cubek_jax._checkpoint import dots_saveable, dots_with_no_batch_dims_saveable
 from cubek_jax._conv import conv, conv_transpose
 from cubek_jax._explain import explain
 from cubek_jax._matmul import matmul

@@ -105,9 +105,7 @@ def main(argv: Sequence[str]) -> None:
     images, labels = _loaded(DATA.value) if DATA.value else _generated(rng)
     batch = functools.partial(_batch, images, labels, rng.permutation(len(images)))
     weights = jax.device_put(_resnet.initial_weights(rng, images.shape[-1], max(int(labels.max()) + 1, 2)))
-    say(
-        f"ResNet-18 on {DATA.value or 'generated images'}, batches of {batch(0)[0].shape}, on {jax.default_backend()}"
-    )
+    say(f"ResNet-18 on {DATA.value or 'generated images'}, batches of {batch(0)[0].shape}")
 
     steps, firsts = {}, {}
     for name, ops in {"cubek-jax": _resnet.CUBEK, "plain JAX": _resnet.XLA}.items():

@@ -97,7 +97,7 @@ def is_same(padding: Padding) -> bool:
     return padding_mode(padding) in ("SAME", "SAME_LOWER")
 
 
-def padding_pairs(padding: Padding, rank: int, least: int | None) -> list[tuple[int, int]]:
+def padding_pairs(padding: Any, rank: int, least: int | None) -> list[tuple[int, int]]:
     """For any padding but SAME."""
     if rank == 1 and is_sequence(padding) and len(padding) == 2 and not is_sequence(padding[0]):
         raise ValueError(
@@ -147,7 +147,7 @@ def check_limits(axes: Sequence[Window]) -> None:
     for w in axes:
         if max(w.size + abs(w.low) + abs(w.high), span(w.taps, w.dilation), w.outputs) > MAX_AXIS:
             raise ValueError(
-                f"an axis with its padding, and a window with its dilation, may span at most 2^30 elements; got "
+                f"a padded axis, and a dilated window, may span at most 2^30 elements; got "
                 f"size {w.size}, padding {(w.low, w.high)}, window {w.taps} and dilation {w.dilation}"
             )
         if w.dilation > 1 and w.stride > MAX_DILATED_STRIDE:

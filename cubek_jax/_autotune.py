@@ -26,8 +26,9 @@ _FINALISTS, _FINAL_ROUNDS = 3, 4
 def autotune(fn: Callable[..., Any], *args: Any, seconds: float = 60, candidates: int = 16) -> _explain.Plans:
     """Times candidate blueprints for each matmul and convolution pass in `fn`, and keeps the winners.
 
-    `fn` is traced but never run. Later calls use the winners, in this process and, through the tuning file, in
-    others on the same kind of CPU. Passes with a forced blueprint, and those not on the `cpu` backend, are left.
+    `fn` is only traced. Later calls use the winners, in this process and, through the tuning file, in
+    others on the same kind of CPU. Passes with a forced blueprint, and those not on the `cpu` backend, are
+    left.
 
     Args:
       fn: any function that can be traced; pass `jax.grad(f)` to tune the backward passes too.

@@ -37,8 +37,8 @@ def conv(
       w: `[*window, in // groups, out]`.
       bias: `[out]`.
       strides: an int, or one for each spatial axis.
-      padding: "VALID", "SAME", "SAME_LOWER", an int, or for each axis an int or a `(low, high)` pair. Negative
-        padding crops.
+      padding: "VALID", "SAME", "SAME_LOWER", an int, or for each axis an int or a `(low, high)` pair.
+        Negative padding crops.
       dilation: the spacing of the window's taps; an int, or one for each spatial axis.
       groups: the number of independent groups of channels; `in` for a depthwise convolution.
       epilogue: an elementwise function, applied inside the kernel before the result is rounded.

@@ -13,13 +13,13 @@ from jax.extend import core
 from pallas_kernels import compat
 
 _CALLS = {"jit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
-_ELEMENTWISE = set(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp clz complex
-    conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt imag
-    integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not or population_count pow
-    real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic shift_right_logical sign sin
-    sinh sqrt square stop_gradient sub tan tanh xor""".split()  # noqa: SIM905
-)
+_ELEMENTWISE = """
+    abs acos acosh add add_any and asin asinh atan atan2 atanh bitcast_convert_type cbrt ceil clamp clz
+    complex conj convert_element_type copy cos cosh digamma div eq erf erf_inv erfc exp exp2 expm1 floor ge gt
+    imag integer_pow is_finite le lgamma log log1p logistic lt max min mul ne neg nextafter not or
+    population_count pow real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square stop_gradient sub tan tanh xor
+""".split()  # noqa: SIM905
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Epilogue:
 
 
 def trace(function: Callable[[Any], Any], shape: tuple[int, ...], dtype: np.dtype) -> Epilogue:
-    """`function` is tried on the whole result, where a reduction or a captured array shows, and then on a scalar."""
+    """Traces on the whole result, where a reduction or a captured array shows, and then on a scalar."""
     if not callable(function):
         raise TypeError(f"epilogue must be an elementwise function such as jax.nn.relu, not {function!r}")
     whole, result = jax.make_jaxpr(function, return_shape=True)(jax.ShapeDtypeStruct(shape, dtype))
@@ -94,7 +94,7 @@ def _constants(jaxpr: Any) -> list[str]:
         if isinstance(value, jax.core.Tracer) or np.ndim(value):
             kind = "a tracer" if isinstance(value, jax.core.Tracer) else "an array"
             raise ValueError(
-                f"epilogue may hold only scalar constants, but it captures {kind} of shape {np.shape(value)}; "
-                "pass it as bias, or apply the function to the result instead"
+                f"epilogue may hold only scalar constants, but it captures {kind} of shape "
+                f"{np.shape(value)}; pass it as bias, or apply the function to the result instead"
             )
     return [repr(np.asarray(value).item()) for value in values]

@@ -25,7 +25,7 @@ def matmul(
     backend: str | None = None,
     blueprint: _products.Blueprints = None,
 ) -> jax.Array:
-    """`epilogue(a @ b + bias)`, broadcasting as `jnp.matmul` does, with no copy for a broadcast or a transpose.
+    """`epilogue(a @ b + bias)`, broadcasting as `jnp.matmul` does. No broadcast or transpose is copied.
 
     Args:
       a: `[*batch, M, K]` or `[K]`. Either operand, or both, may be a `QuantizedArray`.

@@ -20,9 +20,9 @@ _FLOATS = ("float32", "float64", "bfloat16", "float16")
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class QuantizedArray:
-    """An array as packed codes and their scales, made by `quantize`. It is a pytree, and an operand of `matmul`.
+    """An array as packed codes and their scales, made by `quantize`, for `matmul`.
 
-    It is a constant under differentiation.
+    It is a pytree, and a constant under differentiation.
 
     Attributes:
       values: the codes, `8 / bits` to a uint8 along the last axis.
@@ -60,7 +60,7 @@ class QuantizedArray:
 
 
 def ranked_scales(x: QuantizedArray) -> jax.Array:
-    """The scales with the array's rank. Stacking or slicing the leaves is allowed, as long as they still match."""
+    """The scales with the array's rank. The leaves may be stacked or sliced, if they still match."""
     q, scales = x.quantization, jnp.expand_dims(x.scales, range(x.scales.ndim, x.ndim))
     if q.block_size is None:
         expected = [*x.shape[: min(x.scales.ndim, x.ndim - 1)], *[1] * max(x.ndim - x.scales.ndim, 1)]

@@ -24,7 +24,7 @@ OUT = flags.DEFINE_string("out", "saliency.png", "Where to write the photograph 
 _MODEL = "timm/resnet18.a1_in1k"
 _LABELS = "microsoft/resnet-50"  # Its configuration names ImageNet's classes.
 _SIZE = 288
-_MEAN, _STD = np.float32([0.485, 0.456, 0.406]), np.float32([0.229, 0.224, 0.225])
+_MEAN, _STD = np.array([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], np.float32)
 
 
 def load_weights() -> _resnet.Weights:

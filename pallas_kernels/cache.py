@@ -1,7 +1,7 @@
 """Machine code and inferred blueprints, kept on disk between processes.
 
-Whatever goes wrong here costs a recompile and nothing else. The entries are executed, so the folder is used only
-if nobody else can write to it.
+Whatever goes wrong here costs a recompile and nothing else. The entries are executed, so the folder is used
+only if nobody else can write to it.
 """
 
 import contextlib

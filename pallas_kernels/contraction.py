@@ -21,8 +21,8 @@ Terms = tuple[tuple[str, int], ...]
 class Dim:
     """A dimension of `size` elements, indexed by `offset + sum(axis * factor for axis, factor in terms)`.
 
-    Under a stride phase it is also moved by the scalar named `shift`, which lies in `[0, slack]`. In the codes
-    and scales of a quantized operand, each element serves `per` values of that index.
+    Under a stride phase it is also moved by the scalar named `shift`, which lies in `[0, slack]`. In the
+    codes and scales of a quantized operand, each element serves `per` values of that index.
     """
 
     size: int
@@ -116,7 +116,7 @@ def _plain(sizes: Mapping[str, int], axis: str) -> Dim:
 @functools.lru_cache(maxsize=1024)
 def contraction(problem: Product) -> Contraction:
     sizes, arrays, phases = _describe(problem)
-    lhs, rhs = {"y": "xw", "w": "xy", "x": "yw"}[problem.slot]
+    lhs, rhs = {"y": ("x", "w"), "w": ("x", "y"), "x": ("y", "w")}[problem.slot]
     operands = [arrays[lhs], arrays[rhs], arrays[problem.slot], arrays["bias"]]
     factors = [slot for slot in SLOTS if slot != problem.slot]
     for slot, packed in zip(factors, problem.packed, strict=True):
@@ -128,12 +128,14 @@ def contraction(problem: Product) -> Contraction:
         for packed, values, scales in zip(problem.packed, others[::2], others[1::2], strict=True)
     )
 
-    # Vectors run along the result's last axis, so the operand that has it goes on the right. Only a
-    # matrix times a vector is not worth transposing for that, and is treated as having a single column.
+    # Vectors run along the result's last axis, so the operand that has it goes on the right.
+    # A matrix times a vector is not worth transposing for that, and is treated as having a single column.
     last = axes_of(out[-1:])
     n = last[0] if last and out[-1] == _plain(sizes, last[0]) else ""
     has_columns = bool(set(axes_of(right)) & set(axes_of(out)) - set(axes_of(left)))
-    flip = n not in axes_of(right) and any((n, 1) in dim.terms for dim in (left if has_columns else left[-1:]))
+    flip = n not in axes_of(right) and any(
+        (n, 1) in dim.terms for dim in (left if has_columns else left[-1:])
+    )
     if flip:
         left, right = right, left
     if n not in axes_of(right):

@@ -39,7 +39,7 @@ KINDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
-    """One scale serves `block_size` elements along `axis`, which counts from the end, or with None all of them.
+    """One scale serves `block_size` elements along `axis` (counted from the end), or with None all.
 
     `columns` is the length of the last axis, and `dtype` that of the array that the codes stand for.
     """

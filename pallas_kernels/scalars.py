@@ -41,7 +41,7 @@ def _is(x: Scalar, value: int) -> bool:
 
 def add(*xs: Scalar) -> Scalar:
     known = sum(x for x in xs if isinstance(x, int))
-    traced = [x for x in xs if not isinstance(x, int)]
+    traced: list[Any] = [x for x in xs if not isinstance(x, int)]
     return functools.reduce(lax.add, traced + [np.int32(known)] * bool(known)) if traced else known
 
 
@@ -97,7 +97,7 @@ def loop(count: Scalar, body: Callable[[Scalar, Carry], Carry], carry: Carry, un
     def unrolled(state: tuple[Any, Carry], length: int) -> tuple[Any, Carry]:
         return lax.scan(lambda state, _: (step(state), None), state, length=length, unroll=unroll)[0]
 
-    state = np.int32(0), carry
+    state = int32(0), carry
     if unroll > 1:
         if isinstance(count, int):
             return unrolled(state, count)[1]

@@ -106,7 +106,8 @@ def remember(problem: Product, device: Cpu, blueprint: Blueprint, seconds: float
         real.parent.mkdir(parents=True, exist_ok=True)
         with open(f"{real}.lock", "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            document = _parse(real.read_bytes()) if real.exists() else {"format": FORMAT, "devices": {}}
+            empty: dict[str, Any] = {"format": FORMAT, "devices": {}}
+            document = _parse(real.read_bytes()) if real.exists() else empty
             entry = {"blueprint": encode(blueprint), "microseconds": round(1e6 * seconds, 1)}
             document["devices"].setdefault(keys[0], {})[keys[1]] = entry
             files.write_atomically(real, json.dumps(document, indent=1).encode())

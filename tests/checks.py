@@ -28,7 +28,7 @@ def x64_for(dtype):
 
 
 def assert_close(actual, expected, magnitude, terms, dtype):
-    """Allows one rounding to `dtype`, and the rounding of a sum of `terms` whose sizes add up to `magnitude`."""
+    """Allows one rounding to `dtype`, and that of a sum of `terms` whose sizes add up to `magnitude`."""
     assert (actual.shape, actual.dtype) == (expected.shape, dtype)
     actual = np.asarray(actual)
     if not jnp.issubdtype(dtype, jnp.floating):

@@ -83,7 +83,7 @@ def matmul(seed):
 
 
 def blueprint(seed):
-    """A small blueprint that any product on any CPU accepts, so that small problems have many ragged blocks."""
+    """A small blueprint that any product on any CPU accepts. It gives small problems many ragged blocks."""
     rng = np.random.default_rng([seed, 4])
     partition = ck.Size(*ints(rng, 1, 2, 2), *ints(rng, 1, 3, 1))
     return ck.Blueprint(

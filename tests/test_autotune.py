@@ -105,7 +105,8 @@ import sys, numpy as np, cubek_jax as ck
 from pallas_kernels import device, problems, tuning
 for n in range(int(sys.argv[1]), 120, 2):
     array = problems.Array((n, n), np.dtype("f4"))
-    tuning.remember(problems.Product(problems.Form(), "y", array, array, array), device.AVX2, ck.Blueprint.unit(), 1)
+    problem = problems.Product(problems.Form(), "y", array, array, array)
+    tuning.remember(problem, device.AVX2, ck.Blueprint.unit(), 1)
 """
 
 

@@ -62,7 +62,7 @@ def test_layers_share_a_kernel_and_settings_do_not(folder, monkeypatch):
     monkeypatch.setattr(call, "compiled", lambda *args: compiles.append(args) or compiled(*args))
     x, w = random((3, 17, 7), (3, 7, 7))
     for depth in (3, 2):
-        jax.jit(lambda x, depth=depth: [x := ck.conv(x, w, padding=1) for _ in range(depth)])(x)  # noqa: F841
+        jax.jit(lambda x, depth=depth: [x := ck.conv(x, w, padding=1) for _ in range(depth)])(x)
     assert len(compiles) == 1
     with native.configure(checked=not native.settings().checked):
         ck.conv(x, w, padding=1)

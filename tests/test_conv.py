@@ -45,7 +45,7 @@ def test_integers_are_exact(routine, dtype):
 
 
 def test_input_that_no_window_touches_has_a_zero_gradient():
-    """Checked mode fills results with NaN first. With stride 4 and dilation 2, odd positions have no reader."""
+    """Checked mode starts results as NaN. With stride 4 and dilation 2, odd positions have no reader."""
     check(
         "conv", *random((2, 23, 10, 5), (2, 1, 5, 9)), strides=(4, 3), dilation=(2, 1), padding=[(0, -3), 0]
     )

@@ -57,8 +57,8 @@ def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
         tile.m == 1
         and int(tile.n * tile.k).bit_count() == 1
         and (tile.n == 1 or tile.k in (1, *_depths(problem))),
-        "on CPU a tile is (1, lanes, 1) or (1, 1, lanes) with lanes a power of two, or (1, lanes, k) with k = 2 "
-        "for two bf16 or 8-bit operands and 4 for two of one 8-bit type",
+        "on CPU a tile is (1, lanes, 1) or (1, 1, lanes) with lanes a power of two, or (1, lanes, k) "
+        "with k = 2 for two bf16 or 8-bit operands and 4 for two of one 8-bit type",
         tile=tile,
         operands=" and ".join(map(str, problem.factors)),
     )

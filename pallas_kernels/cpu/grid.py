@@ -1,7 +1,7 @@
 """The grid of a product, and the block of each array that a grid point sees.
 
-The parallel axes are the split of k, the batch, m and n. Each program then walks its stride phases, and within
-a phase its blocks along k.
+The parallel axes are the split of k, the batch, m and n. Each program then walks its stride phases, and
+within a phase its blocks along k.
 """
 
 import dataclasses

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -96,7 +96,8 @@ def call(name: str, problem: Pool, plan: Blueprint, device: Cpu) -> Call:
     )
 
 
-class _Reach(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Reach:
     """What one position gathers on one axis: `count` elements `step` apart, with taps `tap_step` apart."""
 
     first: Scalar
@@ -259,7 +260,7 @@ class _Gather:
     def _read(self, places: Sequence[Scalar], dtype: np.dtype, operand: int = 0) -> jax.Array:
         return self.refs[operand][(*map(s.int32, (self.image, *places)), self.lanes)].astype(dtype)
 
-    def _divisor(self, outputs: Sequence[Scalar]) -> jax.Array:
+    def _divisor(self, outputs: Sequence[Scalar]) -> Any:
         counts = [s.maximum(axis.divisor(o), 1) for axis, o in zip(self.axes, outputs, strict=True)]
         return math.prod(jnp.asarray(count, self._zeros().dtype) for count in counts)
 
@@ -283,7 +284,7 @@ class _Gather:
         )
 
     def _sum(self, term: Callable[..., jax.Array], steps: tuple[Scalar, ...] = ()) -> jax.Array:
-        """Adds up `term(places, tap)`. A large window is summed in pieces, which bounds the rounding error."""
+        """Adds up `term(places, tap)`. A large window is summed in pieces, to bound the error."""
         if self.problem.window_size <= _PIECE:
             return self._fold(lambda places, tap, total: total + term(places, tap), self._zeros())
         if len(steps) == len(self.axes):

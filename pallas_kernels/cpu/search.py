@@ -62,7 +62,7 @@ def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
 
 
 def varied(problem: Product, device: Cpu) -> list[Blueprint]:
-    """For measuring: the estimate cannot tell near neighbours apart, so each repeat of a choice ranks lower."""
+    """For measuring. Near neighbours differ little, so each repeat of a choice ranks lower."""
     remaining, chosen = ranked(problem, device, breadth=5)[:_SHORTLIST], []
     seen: collections.Counter[object] = collections.Counter()
 

@@ -20,7 +20,7 @@ from pallas_kernels.scalars import Scalar, span
 
 class Source(Protocol):
     def read(self, starts: Sequence[Scalar], lengths: Mapping[int, int]) -> jax.Array:
-        """From `starts` within the block: a slice of each dimension in `lengths`, and one index of the others."""
+        """From `starts` in the block: a slice of each dimension in `lengths`, one index of the others."""
 
 
 @dataclasses.dataclass(frozen=True)

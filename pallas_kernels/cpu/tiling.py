@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pallas_kernels.blueprint import Blueprint
-from pallas_kernels.contraction import Contraction, Dims, Terms, axes_of, contraction, is_tap
+from pallas_kernels.contraction import Contraction, Dims, Terms, contraction, is_tap
 from pallas_kernels.device import CACHE_LINE
 from pallas_kernels.geometry import cdiv, round_up
 from pallas_kernels.problems import Array, Product
@@ -233,7 +233,8 @@ class Tiling:
         dtype = np.dtype(np.int16) if self.depth * dtype.itemsize == 2 else dtype
         if not is_packed or not runs:
             return Stage(dims, tuple(runs), (), False, source, dtype)
-        # Packing moves whole vectors. Where the operand's minor run is not the stage's, it transposes squares.
+        # Packing moves whole vectors. Where the operand's minor run is not the stage's, it transposes
+        # squares.
         adjacent = [run for run in runs if run.dim == len(dims) - 1 and run.step == 1][-1:]
         length = max(self.lanes, 4)
         if runs[-1].terms == ((PART, 1),):

@@ -1,9 +1,9 @@
 """Winograd's minimal filtering for 3x3 windows at stride 1, around the shared main loop.
 
-On tiles of m x m outputs, `y = A' [(B' x B) * (G w G')] A`, with (m + 2)^2 products where a direct convolution
-takes 9 m^2. Summed over channels, the products are a matmul with one group for each point of the tile. The form is
-linear in each of x, w and y, so every pass transforms its two factors, runs the same pass of that matmul, and
-transforms the result back.
+On tiles of m x m outputs, `y = A' [(B' x B) * (G w G')] A`, with (m + 2)^2 products where a direct
+convolution takes 9 m^2. Summed over channels, the products are a matmul with one group for each point of the
+tile. The form is linear in each of x, w and y, so every pass transforms its two factors, runs the same pass
+of that matmul, and transforms the result back.
 """
 
 import dataclasses

@@ -1,4 +1,4 @@
-"""The one thing that kernels need and Pallas cannot say: a prefetch. Under the interpreter it does nothing."""
+"""A prefetch, which Pallas cannot express. Under the interpreter it does nothing."""
 
 from typing import TypeVar
 

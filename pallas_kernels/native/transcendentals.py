@@ -28,9 +28,10 @@ def _bits(x: jax.Array) -> jax.Array:
 
 def _polynomial(x: jax.Array, coefficients: Sequence[float]) -> Any:
     """The constant term comes first."""
-    return functools.reduce(
-        lambda total, c: total * x + c, map(float, coefficients[-2::-1]), float(coefficients[-1])
-    )
+    total: Any = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
 
 
 def _exponential(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
@@ -90,7 +91,7 @@ def log1p(x: jax.Array) -> jax.Array:
 
 @functools.cache
 def _erfc_fit(largest: float, degree: int) -> tuple[float, list[float]]:
-    """The lowest `t = 2 / (2 + x)`, and a polynomial over `t` for `erfc(x) * exp(x^2) / t`, which is smooth."""
+    """The lowest `t = 2 / (2 + x)`, and a polynomial in `t` for the smooth `erfc(x) * exp(x^2) / t`."""
 
     def scaled(t: float) -> float:
         x = 2 / t - 2
@@ -116,7 +117,7 @@ def erf(x: jax.Array) -> jax.Array:
 
 
 def _rule(function: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
-    """Half types are computed in f32. The primitive's `accuracy` parameter asks for no more than this gives."""
+    """Half types are computed in f32. The primitive's `accuracy` parameter is not needed."""
     return lambda x, **_: function(x.astype(jnp.promote_types(x.dtype, np.float32))).astype(x.dtype)
 
 

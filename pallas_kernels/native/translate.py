@@ -39,12 +39,12 @@ class _LocatedError(CompileError):
 
 def evaluate(context: Context, jaxpr: Any, *arguments: Value | Ref) -> list[Any]:
     jaxpr, constants = compat.open_jaxpr(jaxpr)
-    env: dict[core.Var, Value | Ref] = dict(zip(jaxpr.invars, arguments, strict=True))
+    env: dict[Any, Value | Ref] = dict(zip(jaxpr.invars, arguments, strict=True))
     for var, array in zip(jaxpr.constvars, constants, strict=True):
         env[var] = values.constant(context.b, np.asarray(array, var.aval.dtype))
 
     def read(atom: Any) -> Value | Ref:
-        if isinstance(atom, core.Literal):
+        if hasattr(atom, "val"):  # A literal.
             return values.constant(context.b, np.asarray(atom.val, atom.aval.dtype))
         return env[atom]
 
@@ -252,7 +252,7 @@ def _num_programs(context: Context, eqn: Any) -> Value:
 
 
 def _view(b: Builder, eqn: Any, ref: Ref, leaves: Sequence[Value]) -> Ref:
-    def index(x: Value | int) -> Affine:
+    def index(x: Any) -> Affine:
         return x.index(b) if isinstance(x, Value) else Affine(int(x))
 
     for transform in jax.tree.unflatten(eqn.params["tree"], leaves):

@@ -156,7 +156,7 @@ def _gather(b: Builder, wanted: list[list[Lane]]) -> list[Vec]:
     groups: dict[tuple[Vec, ...], list[int]] = {}
     for i, lanes in enumerate(wanted):
         groups.setdefault(tuple(dict.fromkeys(vec for vec, _ in lanes)), []).append(i)
-    results = {}
+    results: dict[int, Vec] = {}
     for sources, members in groups.items():
         results.update(zip(members, _network(b, sources, [wanted[i] for i in members]), strict=True))
     return [results[i] for i in range(len(wanted))]

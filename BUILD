@@ -1,0 +1,82 @@
+# Third-party packages come from the python3 on PATH; pyproject.toml lists them.
+
+load("@rules_python//python:defs.bzl", "py_binary", "py_library", "py_test")
+
+py_library(
+    name = "pallas_kernels",
+    srcs = glob(["pallas_kernels/**/*.py"]),
+    data = ["pallas_kernels/native/runtime.ll"],
+    imports = ["."],
+)
+
+py_library(
+    name = "cubek_jax",
+    srcs = glob(["cubek_jax/**/*.py"]),
+    visibility = ["//visibility:public"],
+    deps = [":pallas_kernels"],
+)
+
+py_binary(
+    name = "train",
+    srcs = ["cubek_jax/__main__.py"],
+    main = "cubek_jax/__main__.py",
+    deps = [":cubek_jax"],
+)
+
+py_library(
+    name = "benchmarks",
+    srcs = glob(["benchmarks/**/*.py"]),
+    data = ["benchmarks/workloads.json"],
+    deps = [":cubek_jax"],
+)
+
+[
+    py_binary(
+        name = path.replace("/", "_") + "_benchmark",
+        srcs = ["benchmarks/%s.py" % path],
+        main = "benchmarks/%s.py" % path,
+        deps = [":benchmarks"],
+    )
+    for path in [
+        "chart",
+        "conv",
+        "matmul",
+        "models",
+        "pool",
+    ]
+]
+
+TESTS = glob(["tests/**/test_*.py"])
+
+py_library(
+    name = "testing",
+    testonly = True,
+    srcs = glob(
+        ["tests/**/*.py"],
+        exclude = TESTS,
+    ),
+    data = glob([
+        "docs/*.md",
+        "examples/*.py",
+        "tests/*.json",
+    ]) + [
+        "README.md",
+        "pyproject.toml",
+    ],
+    deps = [":benchmarks"],
+)
+
+[
+    py_test(
+        name = path[len("tests/"):-len(".py")].replace("/", "_"),
+        size = "large",
+        srcs = [
+            path,
+            "tests/bazel_main.py",
+        ],
+        args = [path],
+        main = "tests/bazel_main.py",
+        deps = [":testing"],
+    )
+    for path in TESTS
+]
