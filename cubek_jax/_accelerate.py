@@ -5,6 +5,7 @@ control flow and its side effects alone. The jaxprs that primitives hold are run
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -32,6 +33,11 @@ _CALLS = {
     *("jit", "scan", "while", "cond", "remat2", "remat_opt", "closed_call", "eval_jaxpr"),
     *("custom_linear_solve", "custom_vmap_call", "linear_call"),
 }
+# Against XLA on AVX2, as M x K x N: 1 x 1024 x 1024 takes half the time and 16 x 1024 x 1024 three quarters;
+# 64 x 64 x 64 and an f32 MLP of 256 rows take the same; 4096 x 256 x 8 takes a third more.
+_MOST_F32_ROWS = 32
+_FEWEST_PRODUCTS = 2**20
+_NARROWEST = 16
 _POLICIES = {
     jax.checkpoint_policies.dots_saveable: _checkpoint.dots_saveable,
     jax.checkpoint_policies.dots_with_no_batch_dims_saveable: _checkpoint.dots_with_no_batch_dims_saveable,
@@ -87,9 +93,10 @@ class _Replacing(compat.ForwardingTrace):
 
 class _Accelerating(_Replacing):
     def process(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
-        if primitive is primitives.dot_general_p and not _dot_gains(*operands, **params):
-            return primitive.bind(*operands, **params)
-        if primitive.name in _CALLS:
+        if primitive is primitives.dot_general_p:
+            if not _dot_gains(jax.typeof(operands[0]), jax.typeof(operands[1]), params["dimension_numbers"]):
+                return primitive.bind(*operands, **params)
+        elif primitive.name in _CALLS:
             params = {name: _accelerated(value) for name, value in params.items()}
         elif isinstance(params.get("options"), Pass):
             params = params | {"custom_vjp": False}
@@ -109,8 +116,15 @@ def _replaced(rule: Callable[..., jax.Array], result: Any, operands: Sequence[An
     return compat.weakly_typed(y) if result.weak_type else y
 
 
-def _dot_gains(lhs: Any, rhs: Any, **params: Any) -> bool:
-    return max(lhs.dtype.itemsize, rhs.dtype.itemsize) < 4
+def _dot_gains(lhs: Any, rhs: Any, dimension_numbers: Any) -> bool:
+    """XLA first widens narrow dtypes and repacks the weights, and that is all the time that ours can save."""
+    (_, summed), (batch, _) = dimension_numbers
+    if batch or any(map(jax.export.is_symbolic_dim, lhs.shape + rhs.shape)) or not rhs.size:
+        return False
+    depth = math.prod(rhs.shape[axis] for axis in summed)
+    rows, columns = lhs.size // depth, rhs.size // depth
+    is_large = min(depth, columns) >= _NARROWEST and rows * depth * columns >= _FEWEST_PRODUCTS
+    return is_large and (rhs.dtype.itemsize < 4 or rows <= _MOST_F32_ROWS)
 
 
 def _accelerated(param: Any) -> Any:

@@ -105,8 +105,8 @@ def _lower(platform: str, ctx: Any, *operands: Any, options: Pass, custom_vjp: b
     # XLA cannot call back for a shard from inside a shard_map, so there the automatic axes are gathered.
     if (mesh.explicit_axes and not mesh.auto_axes) or (mesh.auto_axes and mesh.manual_axes):
         return mlir.lower_fun(functools.partial(_sharding.by_types, cuts, shard))(ctx, *operands)
-    if compat.automatic_devices(ctx) > 1:
-        run = functools.partial(_sharding.by_compiler, cuts, shard)
+    if (devices := compat.automatic_devices(ctx)) > 1:
+        run = functools.partial(_sharding.by_compiler, cuts, shard, devices)
     return compat.lower_without_mesh(run, ctx, *operands)
 
 

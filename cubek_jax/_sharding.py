@@ -21,6 +21,7 @@ from pallas_kernels.problems import Array, Problem
 
 Names = tuple[str | None, ...]
 AddUp = Callable[[jax.Array], jax.Array] | None
+_REPLICA = "replica"
 
 
 class Shard(Protocol):
@@ -141,11 +142,11 @@ def by_types(cuts: Cuts, shard: Shard, *operands: jax.Array) -> list[jax.Array]:
     return run(*operands)
 
 
-def by_compiler(cuts: Cuts, shard: Shard, *operands: jax.Array) -> list[jax.Array]:
+def by_compiler(cuts: Cuts, shard: Shard, devices: int, *operands: jax.Array) -> list[jax.Array]:
     """Shards as XLA's partitioner finds the arrays sharded."""
 
     def partition(_: Any, arrays: Sequence[Any], results: Sequence[Any]) -> Any:
-        places = _Places.choose(cuts, [*arrays, *results])
+        places = _Places.choose(cuts, [*arrays, *results], devices)
         add_up = None
         if places.counts.keys() - set(cuts.result):
             # One flat axis can say any sharding, even one that no PartitionSpec of the user's mesh can.
@@ -154,7 +155,7 @@ def by_compiler(cuts: Cuts, shard: Shard, *operands: jax.Array) -> list[jax.Arra
             groups = tiles.reshape(-1, tiles.shape[-1]).tolist()
             add_up = functools.partial(lax.psum, axis_name="devices", axis_index_groups=groups)
         return (
-            jax.sharding.AbstractMesh((places.devices,), ("devices",)),
+            jax.sharding.AbstractMesh((devices,), ("devices",)),
             functools.partial(compat.call_without_mesh, functools.partial(shard, places.counts, add_up)),
             [compat.tiled(places.tiles(names)) for names in cuts.results],
             tuple(compat.tiled(places.tiles(names)) for names in cuts.operands),
@@ -197,9 +198,6 @@ def _rule(cuts: Cuts) -> tuple[str, dict[str, int]]:
     return rule, {name: size for name, size in sizes.items() if name not in whole}
 
 
-_REPLICA = "replica"
-
-
 @dataclasses.dataclass(frozen=True)
 class _Places:
     """Which shard along each name each device has. Devices that have all the same differ in `_REPLICA`."""
@@ -208,14 +206,13 @@ class _Places:
     indices: dict[str, np.ndarray]
 
     @staticmethod
-    def choose(cuts: Cuts, arrays: Sequence[Any]) -> "_Places":
+    def choose(cuts: Cuts, arrays: Sequence[Any], devices: int) -> "_Places":
         """The largest operand, the dearest to move, has the first say, and the results the last."""
         named = list(zip([*cuts.operands, *cuts.results], arrays, strict=False))
         operands = sorted(named[: len(cuts.operands)], key=lambda pair: -pair[1].size)
-        devices = compat.tiles(arrays[0]).size
         indices, joint, shards = {}, np.zeros(devices, int), 1
         for names, array in operands + named[len(operands) :]:
-            tiles = compat.tiles(array)
+            tiles = compat.tiles(array, devices)
             along = np.unravel_index(np.argsort(tiles, axis=None), tiles.shape)
             for name, count, index in zip(names, tiles.shape, along, strict=False):
                 if name and name not in indices and count > 1 and cuts.pieces[name] % count == 0:

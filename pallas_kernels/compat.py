@@ -113,11 +113,11 @@ def lower_without_mesh(function: Callable[..., Any], ctx: Any, *operands: Any) -
     ]
 
 
-def tiles(array: jax.ShapeDtypeStruct) -> np.ndarray:
+def tiles(array: jax.ShapeDtypeStruct, devices: int) -> np.ndarray:
     """The devices of an array that XLA has sharded, with an axis for each of its own and one for replicas."""
-    sharding = array.sharding._to_xla_hlo_sharding(array.ndim)
-    if not sharding.is_tiled():
-        return np.arange(len(array.sharding._device_assignment)).reshape(*[1] * array.ndim, -1)
+    sharding = array.sharding and array.sharding._to_xla_hlo_sharding(array.ndim)
+    if sharding is None or not sharding.is_tiled():
+        return np.arange(devices).reshape(*[1] * array.ndim, -1)
     counts = sharding.tile_assignment_dimensions()[: array.ndim]
     return np.reshape(sharding.tile_assignment_devices(), (*counts, -1))
 

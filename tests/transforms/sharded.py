@@ -4,6 +4,7 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
@@ -61,16 +62,20 @@ def run(function, reference, mesh, arrays, specs):
     expected = jax.jit(reference)(*arrays)
     with jax.set_mesh(mesh):
         sharded = put(mesh, arrays, specs)
-        lowered = jax.jit(function).lower(*sharded)
-        compiled = lowered.compile()
+        compiled = jax.jit(function).lower(*sharded).compile()
         assert "cubek_" in compiled.as_text()
         assert_same(compiled(*sharded), expected)
     return compiled
 
 
+@functools.cache
+def on_xla(op):
+    """One function for each op, so that it is compiled once."""
+    return with_gradients(functools.partial(op, backend="xla"))
+
+
 def run_op(op, mesh, shapes, specs):
-    reference = with_gradients(functools.partial(op, backend="xla"))
-    return run(with_gradients(op), reference, mesh, whole_numbers(*shapes, largest=2), specs)
+    return run(with_gradients(op), on_xla(op), mesh, whole_numbers(*shapes, largest=2), specs)
 
 
 @both_kinds
@@ -112,6 +117,26 @@ def grouped(x, w, **options):
 )
 def test_any_other_sharding_is_right(op, shapes, specs, kind):
     run_op(op, mesh_of(kind), shapes, specs)
+
+
+@pytest.mark.parametrize(("dtype", "kind"), [(jnp.bfloat16, AUTO), (np.int8, EXPLICIT)])
+def test_shards_are_summed_before_the_result_is_rounded(dtype, kind):
+    arrays, reference = (
+        whole_numbers(*MATMUL[:2], dtype=dtype, largest=100),
+        functools.partial(ck.matmul, backend="xla"),
+    )
+    run(ck.matmul, reference, mesh_of(kind), arrays, [P(None, AB), P(AB)])
+
+
+def test_the_older_partitioner():
+    uses_shardy = jax.config.jax_use_shardy_partitioner
+    jax.config.update("jax_use_shardy_partitioner", False)
+    try:
+        assert collectives(run_op(matmul, mesh_of(AUTO), MATMUL, [P("b", "a"), P("a"), P()])) == {
+            "all-reduce"
+        }
+    finally:
+        jax.config.update("jax_use_shardy_partitioner", uses_shardy)
 
 
 def test_a_mesh_with_both_kinds_of_axis():

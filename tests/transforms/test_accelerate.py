@@ -185,6 +185,23 @@ def test_jaxs_checkpoint_policy_still_saves_the_convolutions():
         )
 
 
+@pytest.mark.parametrize(
+    ("shapes", "dtype", "moves"),
+    [
+        ([(16, 256), (256, 256)], np.float32, True),
+        ([(64, 256), (256, 64)], np.float32, False),
+        ([(64, 256), (256, 64)], np.float16, True),
+        ([(4, 8), (8, 4)], np.float16, False),
+        ([(1024, 1024), (1024,)], np.float16, False),
+        ([(2, 128, 128), (2, 128, 128)], np.float16, False),
+    ],
+)
+def test_only_matmuls_that_gain_move(shapes, dtype, moves):
+    args = whole_numbers(*shapes, dtype=dtype)
+    assert ops(ck.accelerate(jnp.matmul), *args) == ["matmul"] * moves
+    assert_same(ck.accelerate(jnp.matmul)(*args), jnp.matmul(*args))
+
+
 def test_other_reductions_stay_on_lax():
     def function(x):
         return lax.reduce_window(x, np.inf, lax.min, (1, 1, 2), (1, 1, 2), "VALID")

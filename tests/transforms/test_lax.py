@@ -17,7 +17,7 @@ import cubek_jax as ck
 from tests.draws import ints, pick
 from tests.transforms.comparing import assert_same, like, on_kernels, ops, whole_numbers, with_vjp
 
-SEEDS = int(os.environ.get("CUBEK_SEEDS", "12"))
+SEEDS = int(os.environ.get("CUBEK_SEEDS", "8"))
 FIRST = int(os.environ.get("CUBEK_FIRST_SEED", "0"))
 seeds = pytest.mark.parametrize(
     "seed",

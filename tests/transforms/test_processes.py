@@ -1,0 +1,34 @@
+"""What needs several devices or several processes. JAX fixes both when it starts, so each is a subprocess."""
+
+import socket
+
+import pytest
+
+from tests.transforms.comparing import output, python
+
+PROGRAMS = ("-m", "tests.transforms.programs")
+
+
+@pytest.mark.parametrize("part", [pytest.param("short", marks=pytest.mark.short), "not short"])
+def test_four_devices(part):
+    pytest_ = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/transforms/sharded.py", "-m", part)
+    assert " passed" in output(python(*pytest_, JAX_NUM_CPU_DEVICES="4"))
+
+
+def test_a_second_process_hits_the_persistent_cache(tmp_path):
+    first, second = (output(python(*PROGRAMS, "cached", tmp_path, JAX_NUM_CPU_DEVICES="2")) for _ in range(2))
+    assert "hit" not in first
+    assert "Whole hit\nExplicit hit\nAuto " in second
+
+
+def test_two_processes():
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    processes = [python(*PROGRAMS, "distributed", port, index, JAX_NUM_CPU_DEVICES="2") for index in range(2)]
+    try:
+        for process in processes:
+            assert "Explicit compiled\nAuto compiled" in output(process)
+    finally:
+        for process in processes:
+            process.kill()
