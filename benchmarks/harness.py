@@ -85,7 +85,8 @@ def check(case: Case) -> None:
     others = {name: rival for name, rival in case.rivals.items() if name in _PEERS}
     for name in case.rivals.keys() - others.keys():
         case.rivals[name]()
-    for name, rival in (others or {"the reference": case.expected or case.rivals[OURS]}).items():
+    references = others or ({"the reference": case.expected} if case.expected else {})
+    for name, rival in references.items():
         for i, (actual, expected) in enumerate(zip(ours, map(_as_numpy, rival()), strict=True)):
             distance = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-30)
             if not distance <= case.tolerance:

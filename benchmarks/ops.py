@@ -3,8 +3,11 @@
 import ast
 import functools
 import json
+import os
+import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +31,9 @@ BLUEPRINT = flags.DEFINE_string(
     "blueprint",
     None,
     "Forces the forward pass, written as ck.explain prints it: 'tile=1x8x1 partition=6x2x4 ...'.",
+)
+AUTOTUNE = flags.DEFINE_float(
+    "autotune", 0, "Also race blueprints tuned for this many seconds, and not kept."
 )
 EXPLAIN = flags.DEFINE_bool("explain", False, "Print each workload's plans.")
 
@@ -82,6 +88,16 @@ def _torch_rival(
     return run
 
 
+def _tuned(ours: Any, cotangent: jax.Array, operands: Sequence[jax.Array]) -> Callable[..., jax.Array]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, CUBEK_TUNING_FILE=f"{folder}/tuning"),
+    ):
+        plans = ck.autotune(*_jax_rival(ours, cotangent, operands), seconds=AUTOTUNE.value)
+    roles = {"_".join(plan.op.split("_")[-2:]) if "grad" in plan.op else "forward": plan for plan in plans}
+    return functools.partial(ours, blueprint={role: plan.blueprint for role, plan in roles.items()})
+
+
 def case(
     spec: Spec,
     operands: Sequence[jax.Array],
@@ -99,6 +115,8 @@ def case(
         harness.OURS: functools.partial(ours, backend=BACKEND.value),
         **(variants or {}),
     }
+    if AUTOTUNE.value:
+        spellings["tuned"] = _tuned(spellings[harness.OURS], cotangent, operands)
     spellings |= {"xla": xla} if "xla" in harness.peers() else {}
     rivals = {name: harness.jitted(*_jax_rival(f, cotangent, operands)) for name, f in spellings.items()}
     if "torch" in harness.peers():

@@ -58,7 +58,7 @@ def _torch(spec: ops.Spec, x: Any) -> Any:
 
 
 def build(spec: ops.Spec) -> harness.Case:
-    if ops.BLUEPRINT.value:
+    if ops.BLUEPRINT.value or ops.AUTOTUNE.value:
         raise app.UsageError("pools take no blueprint")
     peers = functools.partial(_xla, spec), functools.partial(_torch, spec)
     return ops.case(spec, ops.random(spec["x"]), ours(spec), *peers)

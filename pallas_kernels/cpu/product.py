@@ -31,6 +31,7 @@ from pallas_kernels.cpu.writers import Writer
 from pallas_kernels.problems import Array, Product
 from pallas_kernels.scalars import Scalar
 
+Ranges = dict[str, tuple[Scalar, Scalar]]
 Tiles = list[list[jax.Array]]  # One vector for each row and column of the partition.
 
 
@@ -117,9 +118,25 @@ class _Block:
 
         def along_m(i: Scalar) -> None:
             rows = self._rows(i, row_count)
-            s.each(elements, lambda e: s.each(panels, lambda panel: self._partition((i, e, panel), rows)))
+            ranges = {axis: self._range(axis, rows) for axis in c.k}
+            s.each(elements, lambda e: s.each(panels, lambda p: self._partition((i, e, p), rows, ranges)))
 
         s.each(s.steps(row_count, t.blueprint.partition.m), along_m)
+
+    def _range(self, axis: str, rows: Sequence[Position]) -> tuple[Scalar, Scalar]:
+        """The first tile along a summed axis and their number, less those where all rows read padding."""
+        dim = self.t.skipped.get(axis)
+        if dim is None:
+            return 0, self._tiles(axis)
+        factors = dict(dim.terms)
+        corner = s.add(dim.offset, self.at.shift(dim), *(s.mul(self.at.starts[a], f) for a, f in dim.terms))
+        step = factors.pop(axis)
+        places = [loaders.index(corner, tuple(factors.items()), row) for row in rows]
+        low, high = functools.reduce(s.minimum, places), functools.reduce(s.maximum, places)
+        if step < 0:
+            low, high = s.sub(dim.size - 1, high), s.sub(dim.size - 1, low)
+        first = s.steps(s.sub(0, high), abs(step))
+        return first, s.sub(s.minimum(s.steps(s.sub(dim.size, low), abs(step)), self._tiles(axis)), first)
 
     def _tiles(self, axis: str) -> Scalar:
         return s.steps(self.at.extents[axis], self.t.unit(axis))
@@ -136,7 +153,9 @@ class _Block:
             rows = [s.unravel(s.minimum(s.add(first, r), s.sub(row_count, 1)), box) for r in range(count)]
         return [dict(zip(axes, row, strict=True)) for row in rows]
 
-    def _partition(self, place: tuple[Scalar, Scalar, Scalar], rows: Sequence[Position]) -> None:
+    def _partition(
+        self, place: tuple[Scalar, Scalar, Scalar], rows: Sequence[Position], ranges: Ranges
+    ) -> None:
         t, c, at = self.t, self.t.c, self.at
         _, element, panel = place
         corner: dict[str, Scalar] = {
@@ -153,11 +172,14 @@ class _Block:
             if not axes:
                 return self._multiply([{**row, **k} for row in rows], columns, tiles)
             axis, *inner = axes
+            start, count = ranges[axis]
 
             def body(i: Scalar, tiles: Tiles) -> Tiles:
-                return along_k(inner, {**k, axis: s.mul(i, t.unit(axis)), WORD: i, PART: 0}, tiles)
+                return along_k(
+                    inner, {**k, axis: s.mul(s.add(start, i), t.unit(axis)), WORD: i, PART: 0}, tiles
+                )
 
-            return s.loop(self._tiles(axis), body, tiles, 1 if inner else min(t.unroll, t.volume([axis])))
+            return s.loop(count, body, tiles, 1 if inner else min(t.unroll, t.volume([axis])))
 
         slot, is_last = tuple(map(s.int32, place)), s.equal(at.step, s.sub(at.steps, 1))
         (first, *others), *lower = self._initial(rows)

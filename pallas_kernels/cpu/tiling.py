@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from pallas_kernels.blueprint import Blueprint
-from pallas_kernels.contraction import Contraction, Dims, Terms, contraction, is_tap
+from pallas_kernels.contraction import Contraction, Dim, Dims, Terms, contraction, is_tap
 from pallas_kernels.device import CACHE_LINE
 from pallas_kernels.geometry import cdiv, round_up
 from pallas_kernels.problems import Array, Product
@@ -19,6 +19,7 @@ PANEL, COLUMN, WORD, PART = "panel", "column", "word", "part"
 
 _MAX_CHUNK_VECTORS = 16
 _MAX_UNROLL = 16
+_WORTH_SKIPPING = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -167,6 +168,20 @@ class Tiling:
                 return False
             rows //= self.blocks[axis]
         return rows == 1
+
+    @functools.cached_property
+    def skipped(self) -> dict[str, Dim]:
+        """The outer summed axes whose loops leave out padding, with the dimension that has it.
+
+        Finding the range costs more than it saves where a partition does little.
+        """
+        c, found = self.c, {}
+        work = self.volume(c.k) * self.volume(c.batch) * self.blocks[c.n] // self.panel_width
+        for dim in c.lhs if work >= _WORTH_SKIPPING else ():
+            summed = [axis for axis, _ in dim.terms if axis not in c.m]
+            if len(summed) == 1 and summed[0] in c.k[:-1] and c.pads(dim):
+                found[summed[0]] = dim
+        return found
 
     @property
     def partitions(self) -> tuple[int, int, int]:
