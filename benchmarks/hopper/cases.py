@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 import cubek_jax as ck
 
@@ -29,8 +28,8 @@ class Case:
     quantized: Mapping[str, Any] | None = None
     has_gradients: bool = True
 
-    def arguments(self, seed: int = 0) -> list[Any]:
-        keys = jax.random.split(jax.random.key(seed, impl="rbg"), len(self.shapes))
+    def arguments(self) -> list[Any]:
+        keys = jax.random.split(jax.random.key(0, impl="rbg"), len(self.shapes))
         arrays: list[Any] = [
             jax.random.normal(k, shape, self.dtype) for k, shape in zip(keys, self.shapes, strict=True)
         ]
@@ -60,19 +59,6 @@ class Case:
 
         return both
 
-    def rival(self) -> Callable[..., jax.Array]:
-        """What a JAX user would write: for a max pool lax's own, with `select_and_scatter` behind it."""
-        if self.op != "max_pool":
-            return self.forward("xla")
-        rank = len(self.shapes[0]) - 2
-        window, strides, padding = (self.options[name] for name in ("window_shape", "strides", "padding"))
-        geometry = (
-            (1, *[window] * rank, 1),
-            (1, *[strides] * rank, 1),
-            [(0, 0), *[(padding,) * 2] * rank, (0, 0)],
-        )
-        return lambda x: lax.reduce_window(x, -jnp.inf, lax.max, *geometry)
-
     def plans(self) -> Sequence[Any]:
         return ck.explain(self.with_gradients(self.forward("hopper")), *self.types(), platform="cuda")
 
@@ -82,10 +68,11 @@ def routine(plan: Any) -> str:
 
 
 def workloads() -> list[Case]:
+    """Like the small cases, each is named after its routine."""
     specs = json.loads((pathlib.Path(__file__).parent.parent / "workloads.json").read_text())
     builders = {"matmul": _matmul, "conv": _conv, "pool": _pool}
     return [
-        Case(f"{kind}/{spec['name']}", *build(spec))
+        Case(f"{'unit' if spec.get('family') == 'grouped' else kind}/{spec['name']}", *build(spec))
         for kind, build in builders.items()
         for spec in specs[kind]
     ]
@@ -120,6 +107,22 @@ def _pool(spec: dict[str, Any]) -> tuple[Any, ...]:
     return spec["op"], [(GPU_BATCH * spec["x"][0], *spec["x"][1:])], options
 
 
+def variants() -> list[Case]:
+    """The paths that no workload takes, at a size that gives them the largest tiles."""
+    square, image = [(4096, 4096)] * 2, [(128, 28, 28, 128), (3, 3, 128, 256), (256,)]
+    int4, fp8 = {"kind": "int4", "block_size": 128, "axis": 0}, {"kind": "float8_e4m3fn"}
+    return [
+        Case("matmul/large_tf32", "matmul", square, dtype=jnp.float32),
+        Case("matmul/large_gelu", "matmul", [*square, (4096,)], {"epilogue": jax.nn.gelu}),
+        Case("matmul/large_int4", "matmul", square, quantized=int4),
+        Case("matmul/large_fp8", "matmul", square, quantized=fp8),
+        Case("matmul/decode_int8", "matmul", [(16, 4096), square[1]], quantized=int4 | {"kind": "int8"}),
+        Case("conv/large_tf32", "conv", image, {"padding": 1}, jnp.float32),
+        Case("conv/large_relu", "conv", image, {"padding": 1, "epilogue": jax.nn.relu}, jnp.float16),
+        Case("unit/large_f32", "matmul", square, {"precision": "highest"}, jnp.float32),
+    ]
+
+
 def small() -> list[Case]:
     """Small enough to interpret. Between them they reach every loader, writer and knob."""
     return [*_matmuls(), *_quantized(), *_convolutions(), *_knobs(), *_units(), *_pools()]
@@ -134,7 +137,7 @@ def _tiles(
 def _matmuls() -> Iterator[Case]:
     transposes = {"transpose_a": True, "transpose_b": True}
     yield Case("matmul/aligned", "matmul", [(128, 192), (192, 256), (256,)])
-    yield Case("matmul/ragged", "matmul", [(201, 200), (200, 72)], dtype=jnp.float16)
+    yield Case("matmul/ragged_edges", "matmul", [(201, 200), (200, 72)], dtype=jnp.float16)
     yield Case("matmul/transposed_broadcast", "matmul", [(2, 1, 72, 40), (3, 24, 72)], transposes)
     yield Case("matmul/unaligned", "matmul", [(70, 67), (67, 21)])
     yield Case("matmul/tf32", "matmul", [(72, 40), (40, 24)], dtype=jnp.float32)

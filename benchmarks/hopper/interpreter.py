@@ -69,9 +69,10 @@ def _run_warpgroup(jaxpr: Any, *args: Any) -> None:
     jax.block_until_ready(compiled(*args))
 
 
-def _call_back(*args: Any, callback: Any, **_: Any) -> Any:
+def _call_back(*args: Any, callback: Any, result_avals: Any, **_: Any) -> Any:
     """For speed alone: the arguments do not become JAX arrays."""
-    return jax.tree.map(np.asarray, callback(*(x.item() if not np.ndim(x) else np.array(x) for x in args)))
+    results = callback(*(np.array(x) if np.ndim(x) else x.item() for x in args))
+    return [np.asarray(result, aval.dtype) for result, aval in zip(results, result_avals, strict=True)]
 
 
 def _buffer(key: Any) -> Any:

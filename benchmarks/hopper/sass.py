@@ -106,7 +106,8 @@ def main(argv: Sequence[str]) -> int:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_enable_compilation_cache", False)
     device = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology="1x1x1").devices[0]
-    chosen = [case for case in cases.workloads() + cases.small() if re.search(FILTER.value, case.name)]
+    everything = cases.workloads() + cases.variants() + cases.small()
+    chosen = [case for case in everything if re.search(FILTER.value, case.name)]
     # Mosaic prints a kernel only the first time that it compiles it.
     kernels = {
         (plan.op, plan.problem, plan.blueprint): (case, plan) for case in chosen for plan in case.plans()

@@ -1,0 +1,138 @@
+"""What the kernels assume and only a GPU can confirm, each as one tiny kernel with an exact answer.
+
+When a routine is wrong on hardware, these say which assumption is to blame.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import scalars as s
+from pallas_kernels.hopper import call
+from pallas_kernels.hopper.lanes import WARPGROUP, Lanes
+from pallas_kernels.problems import Array
+
+# A function of no arguments that runs a kernel, and what it must return.
+Trial = tuple[Callable[[], jax.Array], np.ndarray]
+
+
+def _integers(*shape: int, dtype: Any = np.float16) -> np.ndarray:
+    return np.random.default_rng(0).integers(1, 100, shape).astype(dtype)
+
+
+def _trial(
+    kernel: Callable[..., None], inputs: Any, expected: np.ndarray, scratch: Sequence[Any] = ()
+) -> Trial:
+    outputs = [Array(expected.shape, expected.dtype)]
+    return lambda: call.run("assumption", kernel, inputs, outputs, blocks=1, scratch=scratch)[0], expected
+
+
+def _union(swizzle: int) -> Any:
+    """A box of 4 x 2 x 8 pixels, and the same as a matrix of 64 rows."""
+    panel, swizzled = swizzle // 2, plgpu.SwizzleTransform(swizzle)
+    return plgpu.RefUnion(
+        plgpu.SMEM((4, 2, 8, panel), np.float16, transforms=(swizzled,)),
+        plgpu.SMEM((64, panel), np.float16, transforms=(plgpu.TilingTransform((8, panel)), swizzled)),
+    )
+
+
+def _box(block: Any, starts: Sequence[int], panel: int) -> tuple[Any, ...]:
+    return tuple(
+        pl.ds(s.add(block, start), size) for start, size in zip(starts, (4, 2, 8, panel), strict=True)
+    )
+
+
+def _box_times_identity(swizzle: int, starts: Sequence[int], in_registers: bool = False) -> Trial:
+    panel = swizzle // 2
+    x = _integers(5, 3, 9, panel + 8)
+    window = tuple(
+        slice(64 + start, 64 + start + n) for start, n in zip(starts, (4, 2, 8, panel), strict=True)
+    )
+    expected = np.pad(x, [(64, 64)] * 4)[window].reshape(64, panel).astype(np.float32)
+
+    def kernel(block: Any, inputs: Any, outputs: Any, union: Any, identity: Any, barrier: Any) -> None:
+        plgpu.copy_gmem_to_smem(inputs[0].at[_box(block, starts, panel)], union[0], barrier)
+        plgpu.copy_gmem_to_smem(inputs[1], identity, barrier)
+        plgpu.barrier_wait(barrier)
+
+        def multiply(sums: Any) -> jax.Array:
+            plgpu.wgmma(sums, union[1][...] if in_registers else union[1], identity)
+            return sums[...]
+
+        outputs[0][...] = pl.run_scoped(multiply, plgpu.ACC((64, panel), np.float32))
+
+    tiled = plgpu.TilingTransform((8, panel)), plgpu.SwizzleTransform(swizzle)
+    scratch = [
+        _union(swizzle),
+        plgpu.SMEM((panel, panel), np.float16, transforms=tiled),
+        plgpu.Barrier(num_arrivals=2),
+    ]
+    return _trial(kernel, [x, np.eye(panel, dtype=np.float16)], expected, scratch)
+
+
+def _matrix_stored_as_box() -> Trial:
+    matrix = _integers(64, 64)
+
+    def kernel(block: Any, inputs: Any, outputs: Any, union: Any, barrier: Any) -> None:
+        plgpu.copy_gmem_to_smem(inputs[0], union[1], barrier)
+        plgpu.barrier_wait(barrier)
+        plgpu.copy_smem_to_gmem(union[0], outputs[0].at[_box(block, (0, 0, 0, 0), 64)])
+        plgpu.wait_smem_to_gmem(0)
+
+    return _trial(
+        kernel, [matrix], matrix.reshape(4, 2, 8, 64)[:3, :, :7, :40], [_union(128), plgpu.Barrier()]
+    )
+
+
+def _folded_dimensions() -> Trial:
+    """A stride of 2 makes six dimensions, and TMA has five."""
+    x = _integers(4, 2, 2, 8, 2, 64)
+
+    def kernel(block: Any, inputs: Any, outputs: Any, union: Any, barrier: Any) -> None:
+        images, rows, columns, channels = _box(block, (0, 0, -1, 0), 64)
+        plgpu.copy_gmem_to_smem(inputs[0].at[images, rows, 1, columns, 1, channels], union[0], barrier)
+        plgpu.barrier_wait(barrier)
+        outputs[0][...] = union[1][...]
+
+    expected = np.pad(x[:, :, 1, :-1, 1], [(0, 0), (0, 0), (1, 0), (0, 0)]).reshape(64, 64)
+    return _trial(kernel, [x], expected, [_union(128), plgpu.Barrier()])
+
+
+def _rows_reversed(dtype: Any, run: int, repeat: int) -> Trial:
+    """Each thread loads another's row, or zeros, and all but the last few store."""
+    x, rows = (_integers(WARPGROUP, 8, dtype=np.int32) - 50).astype(dtype), WARPGROUP - 3
+    sources = np.arange(8) // run * run + np.arange(8) % run // repeat
+    expected = np.where(np.arange(WARPGROUP)[:, None] % 3 > 0, x[::-1, sources], x.dtype.type(0))[:rows]
+
+    def kernel(block: Any, inputs: Any, outputs: Any) -> None:
+        lanes = Lanes.rows(8)
+        row, column = lanes.iota(0), lanes.iota(1)
+        values = lanes.gather(inputs[0], (WARPGROUP - 1 - row) * 8 + column, s.rem(row, 3) > 0, run, repeat)
+        lanes.scatter(outputs[0], row * 8 + column, row < rows, values, run)
+
+    return _trial(kernel, [x], expected)
+
+
+TRIALS: dict[str, Callable[[], Trial]] = {
+    **{f"box_is_matrix_{n}": functools.partial(_box_times_identity, n, (1, 0, 1, 0)) for n in (128, 64, 32)},
+    "overhang_reads_zero": functools.partial(_box_times_identity, 128, (2, 2, 3, 64)),
+    "negative_start_reads_zero": functools.partial(_box_times_identity, 128, (0, -1, -3, 0)),
+    "left_operand_in_registers": functools.partial(_box_times_identity, 128, (0, 0, 0, 0), True),
+    "matrix_is_box_and_stores_are_clipped": _matrix_stored_as_box,
+    "squeezed_dimensions_fold": _folded_dimensions,
+    "threads_access_vectors": functools.partial(_rows_reversed, jnp.bfloat16, 8, 1),
+    "threads_access_elements": functools.partial(_rows_reversed, np.float32, 1, 1),
+    "threads_repeat_signed_bytes": functools.partial(_rows_reversed, np.int8, 8, 2),
+    "threads_widen_unsigned_bytes": functools.partial(_rows_reversed, np.uint8, 4, 1),
+}
+
+
+def holds(name: str) -> bool:
+    function, expected = TRIALS[name]()
+    return np.array_equal(jax.jit(function)(), expected)

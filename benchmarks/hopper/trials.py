@@ -1,0 +1,137 @@
+"""The records of one stage of `on_gpu`: the assumptions, or the checks and timings of one routine."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import re
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import cubek_jax as ck
+from benchmarks.hopper import assumptions, cases, rivals
+from benchmarks.hopper.cases import Case
+
+Record = dict[str, Any]
+_COMPILERS, _ROUNDS, _SECONDS_A_ROUND = 6, 5, 0.02
+
+
+def records(stage: str, pattern: str, is_rehearsal: bool) -> Iterator[Record]:
+    """Says what it is about to run, so that a hang can be named."""
+    if stage == "assumptions":
+        names = [name for name in assumptions.TRIALS if re.search(pattern, f"assumptions/{name}")]
+        jobs = {f"assumptions/{x}": lambda x=x: {"right": assumptions.holds(x)} for x in names}
+    else:
+        small, large = (
+            [case for case in group if case.name.startswith(stage) and re.search(pattern, case.name)]
+            for group in (cases.small(), cases.workloads())
+        )
+        # Compiling takes most of the time, so it runs on several cores, and ends before any timing starts.
+        pairs = [(case, case.forward("xla"), False) for case in small]
+        pairs += [(x, rivals.rival(x), True) for x in (map(_shrunk, large) if is_rehearsal else large)]
+        with concurrent.futures.ThreadPoolExecutor(_COMPILERS) as compilers:
+            jobs = {case.name: _prepare(compilers, case, rival, timed) for case, rival, timed in pairs}
+    for name, job in jobs.items():
+        yield {"name": name, "right": False, "error": "did not finish"}
+        try:
+            yield {"name": name, **job()}
+        except Exception as error:
+            yield {"name": name, "right": False, "error": f"{type(error).__name__}: {error}"[:2000]}
+
+
+def _shrunk(case: Case) -> Case:
+    """The same geometry, small enough to interpret."""
+    shapes = [[min(size, 16) for size in shape] for shape in case.shapes]
+    shapes[0][0] = 1
+    options = dict(case.options)
+    if case.op == "matmul":
+        shapes[1][0] = 1
+    elif "groups" in options:
+        shapes[1][:-2] = case.shapes[1][:-2]
+        options["groups"] = 16 // shapes[1][-2] if options["groups"] > 1 else 1
+    return dataclasses.replace(case, shapes=shapes, options=options)
+
+
+def _lowered(case: Case, forward: Callable[..., jax.Array]) -> list[Any]:
+    """The forward pass and, as two programs, what it saves and the backward pass alone."""
+    cotangent, *arguments = case.types()
+    programs = [jax.jit(forward).lower(*arguments)]
+    if case.has_gradients:
+        saving = jax.jit(lambda *arguments: jax.vjp(forward, *arguments)[1]).lower(*arguments)
+        saved, tree = jax.tree.flatten(saving.out_info)
+
+        def backward(saved: Sequence[jax.Array], cotangent: jax.Array) -> list[jax.Array]:
+            gradients = jax.tree.unflatten(tree, saved)(cotangent)
+            return [x for x in gradients if not isinstance(x, ck.QuantizedArray)]
+
+        programs += [saving, jax.jit(backward).lower(saved, cotangent)]
+    return programs
+
+
+def _prepare(
+    compilers: Any, case: Case, rival: Callable[..., jax.Array], timed: bool
+) -> Callable[[], Record]:
+    lower = functools.partial(_lowered, case)
+    try:
+        sides = [[compilers.submit(x.compile) for x in lower(f)] for f in (case.forward("hopper"), rival)]
+    except Exception as error:
+        return functools.partial(dict, right=False, error=f"{type(error).__name__}: {error}"[:2000])
+    return lambda: _compare(case, [[future.result() for future in side] for side in sides], timed)
+
+
+def _compare(case: Case, sides: Sequence[Sequence[Any]], timed: bool) -> Record:
+    arguments, result = case.arguments(), case.types()[0]
+    passes = {"forward": [functools.partial(side[0], *arguments) for side in sides]}
+    if case.has_gradients:
+        cotangent = jax.random.normal(jax.random.key(1, impl="rbg"), result.shape, result.dtype)
+        passes["backward"] = [
+            functools.partial(backward, jax.tree.leaves(saving(*arguments)), cotangent)
+            for _, saving, backward in sides
+        ]
+    record: Record = {"right": True}
+    for name, (ours, theirs) in passes.items():
+        error, repeats = _difference(ours(), ours(), theirs())
+        record[name] = {"error": float(error), "repeats": bool(repeats)}
+        record["right"] &= bool(repeats) and float(error) <= _tolerance(case)
+        if timed and record["right"]:
+            record[name] |= dict(zip(("ms", "xla_ms"), _milliseconds(ours, theirs), strict=True))
+    return record
+
+
+def _tolerance(case: Case) -> float:
+    """Of the largest element: four units in the last place of a half type or tf32, or an f32 sum's error."""
+    if case.dtype == jnp.float32 and not case.name.startswith(("matmul", "conv")):
+        return 1e-5
+    return 4 * float(jnp.finfo(jnp.float16 if case.dtype == jnp.float32 else case.dtype).eps)
+
+
+@jax.jit
+def _difference(ours: Any, again: Any, theirs: Any) -> tuple[jax.Array, jax.Array]:
+    """The worst error of any element, or NaN, and whether a second run gave the same numbers."""
+    errors, repeats = [], []
+    for a, b, c in zip(*map(jax.tree.leaves, (ours, again, theirs)), strict=True):
+        difference = abs(a.astype(np.float32) - c.astype(np.float32))
+        errors.append(jnp.where(jnp.isnan(difference).any(), np.nan, difference.max() / abs(c).max()))
+        repeats.append((a == b).all())
+    return jnp.stack(errors).max(), jnp.stack(repeats).all()
+
+
+def _seconds(function: Callable[[], Any], calls: int) -> float:
+    """Calls are queued back to back, so that dispatch overlaps with all but the shortest kernels."""
+    start = time.perf_counter()
+    for _ in range(calls - 1):
+        function()
+    jax.block_until_ready(function())
+    return (time.perf_counter() - start) / calls
+
+
+def _milliseconds(*functions: Callable[[], Any]) -> list[float]:
+    """The medians of interleaved rounds."""
+    calls = [max(min(int(_SECONDS_A_ROUND / _seconds(f, 1)), 200), 1) for f in functions]
+    rounds = [list(map(_seconds, functions, calls)) for _ in range(_ROUNDS)]
+    return [1e3 * statistics.median(times) for times in zip(*rounds, strict=True)]
