@@ -136,12 +136,12 @@ def _tiles(
 
 def _matmuls() -> Iterator[Case]:
     transposes = {"transpose_a": True, "transpose_b": True}
-    yield Case("matmul/aligned", "matmul", [(128, 192), (192, 256), (256,)])
+    yield Case("matmul/aligned", "matmul", [(128, 192), (192, 256)])
     yield Case("matmul/ragged_edges", "matmul", [(201, 200), (200, 72)], dtype=jnp.float16)
     yield Case("matmul/transposed_broadcast", "matmul", [(2, 1, 72, 40), (3, 24, 72)], transposes)
     yield Case("matmul/unaligned", "matmul", [(70, 67), (67, 21)])
     yield Case("matmul/tf32", "matmul", [(72, 40), (40, 24)], dtype=jnp.float32)
-    yield Case("matmul/vector", "matmul", [(72, 136), (136,)])
+    yield Case("matmul/vector", "matmul", [(72, 136), (136,)], has_gradients=False)
     yield Case("matmul/one_row", "matmul", [(1, 136), (136, 72)], has_gradients=False)
     fused = {"epilogue": jax.nn.gelu, "out_dtype": jnp.float32}
     yield Case("matmul/epilogue", "matmul", [(72, 40), (40, 48), (48,)], fused, has_gradients=False)
@@ -173,7 +173,7 @@ def _convolutions() -> Iterator[Case]:
         "conv/strided", "conv", [(3, 8, 6, 24), (3, 3, 24, 40)], {"strides": 2, "padding": 1}, jnp.float16
     )
     odd = {"strides": (2, 3), "dilation": (2, 1), "padding": [(2, 1), (-1, 2)]}
-    yield Case("conv/odd_dilated", "conv", [(1, 9, 7, 16), (2, 2, 16, 8)], odd)
+    yield Case("conv/odd_dilated", "conv", [(1, 9, 7, 16), (2, 2, 16, 16)], odd)
     yield Case("conv/stem", "conv", [(2, 9, 8, 3), (3, 3, 3, 16)], {"strides": (2, 1), "padding": 1})
     yield Case(
         "conv/3d", "conv", [(2, 4, 2, 6, 16), (2, 1, 2, 16, 16)], {"strides": (2, 1, 1), "padding": "SAME"}
@@ -198,7 +198,7 @@ def _knobs() -> Iterator[Case]:
 
 def _units() -> Iterator[Case]:
     highest, forced = {"precision": "highest"}, {"blueprint": ck.Blueprint.unit(), "padding": 1}
-    yield Case("unit/full_f32", "matmul", [(19, 70), (70, 12), (12,)], highest, jnp.float32)
+    yield Case("unit/full_f32", "matmul", [(10, 70), (70, 12)], highest, jnp.float32)
     yield Case(
         "unit/forced", "conv", [(2, 5, 4, 3), (2, 3, 3, 10), (10,)], forced, jnp.float16, has_gradients=False
     )

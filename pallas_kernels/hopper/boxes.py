@@ -44,11 +44,11 @@ class Side:
             axis: cdiv(size, n) for size, (axis, n) in zip(self.sizes, self.extents().items(), strict=True)
         }
 
-    @property
+    @functools.cached_property
     def blocks(self) -> int:
         return math.prod(self.counts.values())
 
-    @property
+    @functools.cached_property
     def padded(self) -> dict[str, int]:
         return {axis: self.counts[axis] * extent for axis, extent in self.extents().items()}
 
@@ -61,8 +61,9 @@ class Side:
         return {**point, **{axis: s.add(point[axis], by) for axis, by in zip(self.axes, steps, strict=True)}}
 
 
-def sides(sizes: Mapping[str, int], atom: int, length: int) -> Iterator[Side]:
-    """The boxes of powers of two that cover the axes, with the widest inner axes first."""
+@functools.lru_cache(maxsize=256)
+def sides(axes: tuple[str, ...], sizes: tuple[int, ...], atom: int, length: int) -> list[Side]:
+    """The boxes of powers of two: those that need the fewest blocks first, then the widest inner axes."""
 
     def atoms(rest: Sequence[int], volume: int) -> Iterator[tuple[int, ...]]:
         if not rest:
@@ -71,10 +72,12 @@ def sides(sizes: Mapping[str, int], atom: int, length: int) -> Iterator[Side]:
         for power in reversed(range(volume.bit_length())):
             yield from ((*outer, 1 << power) for outer in atoms(rest[:-1], volume >> power))
 
-    for extents in atoms(list(sizes.values()), atom):
+    found = []
+    for extents in atoms(sizes, atom):
         outermost = next(i for i, extent in enumerate(extents) if extent > 1)
-        for grows in reversed(range(outermost + 1)) if length > atom else [outermost]:
-            yield Side(tuple(sizes), tuple(sizes.values()), extents, grows, length)
+        growths = reversed(range(outermost + 1)) if length > atom else [outermost]
+        found += [Side(axes, sizes, extents, grows, length) for grows in growths]
+    return sorted(found, key=lambda side: side.blocks)
 
 
 class _Span(NamedTuple):
@@ -83,7 +86,20 @@ class _Span(NamedTuple):
     dim: Dim
     extent: int
     stride: int
-    is_squeezed: bool
+    overhangs: bool
+
+    @property
+    def is_squeezed(self) -> bool:
+        return self.extent == 1 and not self.overhangs
+
+    def loses_its_check(self, tile: int = 1) -> bool:
+        """Mosaic drops a dimension of one element or tile from the descriptor, and its bounds check too."""
+        return self.overhangs and self.dim.size == self.extent == tile
+
+    def is_tiled_by(self, tile: int) -> bool:
+        dim, is_whole = self.dim, self.dim.size % tile == self.extent % tile == 0
+        is_plain = len(dim.terms) == self.stride == 1 and not (dim.offset or dim.shift)
+        return is_plain and is_whole and not self.loses_its_check(tile)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,21 +120,18 @@ class Box:
     def is_matrix(self, tiling: tuple[int, int]) -> bool:
         """Whether Pallas' own tiled copy serves. It tiles the array too, so no shift or ragged tile."""
         spans = [span for span in self.spans if not span.is_squeezed]
-        return len(spans) == 2 and all(
-            len(dim.terms) == stride == 1
-            and not (dim.offset or dim.shift or dim.size % tile or extent % tile)
-            for (dim, extent, stride, _), tile in zip(spans, tiling, strict=True)
-        )
+        return len(spans) == 2 and all(map(_Span.is_tiled_by, spans, tiling))
 
     def slices(self, point: Point, zero: Any) -> tuple[Any, ...]:
         """`zero` is traced, since Pallas refuses a slice that it can see to overhang."""
         slices: list[Any] = []
-        for dim, extent, stride, is_squeezed in self.spans:
+        for span in self.spans:
+            dim, extent, stride, _ = span
             # Division rounds towards zero, so the index is made positive first.
             lift = cdiv(max(-dim.offset, 0), stride) if stride > 1 else 0
             at = s.add(index(dim, point), lift * stride, zero)
             start = s.add(s.div(at, stride), -lift)
-            slices.append(start if is_squeezed else pl.ds(start, extent))
+            slices.append(start if span.is_squeezed else pl.ds(start, extent))
             slices += [s.rem(at, stride)] if stride > 1 else []
         return tuple(slices)
 
@@ -133,14 +146,14 @@ def box(operand: Operand, extents: Mapping[str, int], padded: Mapping[str, int])
     spans = []
     for dim in operand.dims:
         terms = [(extents[axis], factor) for axis, factor in dim.terms if axis in wide]
-        (extent, stride), overhangs = terms[0] if terms else (1, 1), any(leaves(dim, padded))
-        # Mosaic drops a dimension of size 1 from the descriptor, and its bounds check with it.
-        if len(terms) > 1 or stride < 1 or dim.size % stride or (overhangs and dim.size == extent == 1):
+        extent, stride = terms[0] if terms else (1, 1)
+        spans.append(_Span(dim, extent, stride, any(leaves(dim, padded))))
+        if len(terms) > 1 or stride < 1 or dim.size % stride or spans[-1].loses_its_check():
             return None
-        spans.append(_Span(dim, extent, stride, is_squeezed=extent == 1 and not overhangs))
     found = Box(tuple(spans))
     # Mosaic folds all the squeezed dimensions into one.
-    return found if min(len(found.view), len(found.shape) + 1) <= MOST_DIMS else None
+    folded = any(span.stride > 1 or (span.is_squeezed and span.dim.size > 1) for span in spans)
+    return found if len(found.shape) + folded <= MOST_DIMS else None
 
 
 def ends_in_zeros(operand: Operand, k: Side) -> bool:

@@ -124,9 +124,7 @@ class Tiling:
     ) -> Side:
         """The box that wastes least, where a penalty of at least 1 weighs one that is slow to load."""
         best, least = None, math.inf
-        for side in sorted(
-            boxes.sides({a: self.c.sizes[a] for a in axes}, atom, length), key=lambda x: x.blocks
-        ):
+        for side in boxes.sides(axes, tuple(self.c.sizes[axis] for axis in axes), atom, length):
             if side.blocks < least and (weight := penalty(side)) and side.blocks * weight < least:
                 best, least = side, side.blocks * weight
         require(best is not None, "no box of these axes suits TMA", axes=axes, elements=length)

@@ -7,13 +7,11 @@ convolution share most of their inputs. `stage.m x stage.n` neighbouring threads
 
 import dataclasses
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
 from pallas_kernels import scalars as s
 from pallas_kernels.blueprint import Blueprint, Size
@@ -205,23 +203,29 @@ def _multiply(
     moves: list[dict[str, int]],
     sums: list[jax.Array],
 ) -> list[jax.Array]:
-    """One step of the sum. Both factors are zero past its end, since zero times an infinity is not."""
+    """One step of the sum. Past its end nothing is multiplied, since zero times an infinity is not zero."""
     c, inner = t.c, t.c.k[-1]
     limits = {axis: c.sizes[axis] for axis in c.k if t.extents[axis] > c.sizes[axis]} | taps
+    wanted = wanted + [s.less(point[axis], limit) for axis, limit in limits.items() if axis != inner]
     factors = operands.factors(t.problem, c)
     loaded: dict[Any, jax.Array] = {}
 
     def load(side: int, move: dict[str, int]) -> jax.Array:
         factor = factors[side]
-        distances = tuple(sum(move.get(axis, 0) * by for axis, by in dim.terms) for dim in factor.dims)
-        if (key := (side, distances, move[inner] if inner in limits else 0)) not in loaded:
-            at = _moved(point, move)
-            checks = [*wanted, *(s.less(at[axis], limit) for axis, limit in limits.items())]
-            values = factor.load(lanes, inputs[side], at, t.extents, (c.n, lanes.width), checks)
-            loaded[key] = values.astype(np.dtype(t.problem.accumulator))
+        key = side, *(sum(move.get(axis, 0) * by for axis, by in dim.terms) for dim in factor.dims)
+        if key not in loaded:
+            values = factor.load(
+                lanes, inputs[side], _moved(point, move), t.extents, (c.n, lanes.width), wanted
+            )
+            loaded[key] = values.astype(t.problem.accumulator)
         return loaded[key]
 
-    sums = list(sums)
-    for k, (i, move) in itertools.product(range(t.held[inner]), enumerate(moves)):
-        sums[i] += load(0, move | {inner: k}) * load(1, move | {inner: k})
+    for k in range(t.held[inner]):
+        pairs = zip(sums, moves, strict=True)
+        added = [total + load(0, move | {inner: k}) * load(1, move | {inner: k}) for total, move in pairs]
+        if inner in limits:
+            # Steps along this axis share their loads, so its end is checked here.
+            inside = lanes.all([s.less(s.add(point[inner], k), limits[inner])])
+            added = [lanes.where(inside, new, old) for new, old in zip(added, sums, strict=True)]
+        sums = added
     return sums

@@ -1,8 +1,10 @@
 """Every op and its gradients lower for CUDA, with no convolution, dot or window left to XLA."""
 
+import dataclasses
 import re
 
 import jax
+import numpy as np
 import pytest
 
 from benchmarks.hopper import cases
@@ -10,7 +12,13 @@ from benchmarks.hopper import cases
 LEFT_TO_XLA = re.compile(
     r"stablehlo\.(convolution|dot|dot_general|reduce_window|select_and_scatter|scatter)\b"
 )
-CASES = cases.workloads() + cases.small()
+# The small cases add the knobs, dtypes and loaders that no workload has.
+SMALL = [
+    dataclasses.replace(case, has_gradients=False)
+    for case in cases.small()
+    if case.quantized or case.dtype == np.float32 or {"blueprint", "epilogue"} & set(case.options)
+]
+CASES = cases.workloads() + SMALL
 
 
 def assert_lowers(case):
@@ -25,7 +33,14 @@ def test_cases_lower(case):
     assert_lowers(case)
 
 
-@pytest.mark.parametrize("name", ["conv/transposed", "matmul/int8", "unit/forced", "pool/adaptive_max_1d"])
+@pytest.mark.parametrize("name", ["conv/tilewise", "matmul/int8", "unit/forced", "pool/adaptive_average"])
 def test_kernels_lower_with_x64_on(name):
     with jax.enable_x64():
         assert_lowers(next(case for case in CASES if case.name == name))
+
+
+def test_the_trials_of_the_assumptions_lower():
+    from benchmarks.hopper import assumptions
+
+    for trial in assumptions.TRIALS.values():
+        assert "mosaic_gpu" in jax.jit(trial()[0]).trace().lower(lowering_platforms=("cuda",)).as_text()

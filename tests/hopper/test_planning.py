@@ -142,3 +142,13 @@ def test_each_knob_changes_the_kernel():
         assert f"unswizzle({swizzle})" in kernel_text(lhs_swizzle=swizzle)
     texts = [kernel_text(tile=(64, 32, 64), partition=(1, 2, 1), buffering=x) for x in ("single", "double")]
     assert texts[0] != texts[1]
+
+
+@pytest.mark.parametrize(("columns", "is_tiled"), [(64, False), (128, True)])
+def test_a_store_past_a_single_tile_keeps_its_bounds_check(columns, is_tiled):
+    """The interpreter clips any store, but Mosaic's tiled copy would overwrite the first tile."""
+    from pallas_kernels.device import H100
+    from pallas_kernels.hopper import tiling
+
+    problem = plan(ck.matmul, *like((128, 64), (64, columns)), blueprint=BASE).problem
+    assert tiling.validated(problem, BASE, H100).results[0].is_matrix == is_tiled

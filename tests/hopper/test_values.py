@@ -16,7 +16,7 @@ from tests.test_quantized import check_quantized
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 SMALL = cases.small()
-SEEDS = os.environ.get("CUBEK_HOPPER_SEEDS", "0:1")
+SEEDS = os.environ.get("CUBEK_HOPPER_SEEDS", "0:8")
 GELU = (lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))), None)
 EPILOGUES = {jax.nn.gelu: GELU, jax.nn.relu: (lambda x: np.maximum(x, 0), lambda x: x > 0)}
 
@@ -43,8 +43,12 @@ def check_fused(arrays, epilogue, function, slope, **options):
 @pytest.mark.parametrize("case", SMALL, ids=lambda case: case.name)
 def test_small_cases(case):
     arrays, options = random(*case.shapes, dtype=case.dtype), dict(case.options)
-    if case.quantized:
-        check_quantized(arrays[0], ck.quantize(arrays[1], **case.quantized), backend="hopper", **options)
+    if case.quantized and case.has_gradients:
+        check_quantized(arrays[0], ck.quantize(arrays[1], **case.quantized), backend="hopper")
+    elif case.quantized:
+        w = ck.quantize(arrays[1], **case.quantized)
+        a, b = (np.asarray(x, np.float64) for x in (arrays[0], w.dequantize()))
+        assert_close(ck.matmul(arrays[0], w, backend="hopper"), a @ b, abs(a) @ abs(b), len(b), case.dtype)
     elif epilogue := options.pop("epilogue", None):
         check_fused(arrays, epilogue, *EPILOGUES[epilogue], **options)
     else:
@@ -106,6 +110,7 @@ def covered(arrays):
     return [x.astype(jnp.bfloat16) if x.dtype == np.float64 else x for x in arrays]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(*map(int, SEEDS.split(":"))))
 @pytest.mark.parametrize("kind", ["matmul", "conv", "conv_transpose", "pool"])
 def test_random_problems(kind, seed):
