@@ -86,9 +86,12 @@ def _step(t: Tiling, device: Cpu) -> float:
     if rows > 1 and t.rhs.nbytes > device.l1 / 2:
         step = max(step, streamed / 20) + streamed / 400
         step += streamed / 50 * _share_beyond(t.rhs.nbytes, device.l2 / 2)
+    # The rows' slice of the left stage should stay in L1. Where k is not minor, each k takes a line or two.
     if panels > 1:
-        slice_bytes = partition.m * t.volume(c.k) * t.unit(c.k[-1]) * t.lhs.dtype.itemsize
-        step += 0.3 * _share_beyond(slice_bytes, device.l1 / 2)
+        rows_bytes = partition.m * t.unit(c.k[-1]) * t.lhs.dtype.itemsize
+        is_across = bool(t.lhs.runs) and any(axis in c.m for axis, _ in t.lhs.runs[-1].terms)
+        slice_bytes = t.volume(c.k) * (CACHE_LINE + rows_bytes if is_across else rows_bytes)
+        step += 0.5 * _share_beyond(slice_bytes, device.l1 / 2)
     return step
 
 
