@@ -35,7 +35,7 @@ _CALLS = {
 }
 # Against XLA on AVX2, as M x K x N: 1 x 1024 x 1024 takes half the time and 16 x 1024 x 1024 three quarters;
 # 64 x 64 x 64 and an f32 MLP of 256 rows take the same; 4096 x 256 x 8 takes a third more.
-_MOST_F32_ROWS = 32
+_THIN, _WIDE = 32, 256
 _FEWEST_PRODUCTS = 2**20
 _NARROWEST = 16
 _POLICIES = {
@@ -117,14 +117,18 @@ def _replaced(rule: Callable[..., jax.Array], result: Any, operands: Sequence[An
 
 
 def _dot_gains(lhs: Any, rhs: Any, dimension_numbers: Any) -> bool:
-    """XLA first widens narrow dtypes and repacks the weights, and that is all the time that ours can save."""
-    (_, summed), (batch, _) = dimension_numbers
+    """Ours win on narrow dtypes, and on thin products, such as a small batch through a large layer."""
+    (left, summed), (batch, _) = dimension_numbers
+    # lax's weight gradient sums leading axes, before a transpose that XLA folds only into its own dot.
+    if lhs.ndim - 1 not in left:
+        return False
     if batch or any(map(jax.export.is_symbolic_dim, lhs.shape + rhs.shape)) or not rhs.size:
         return False
     depth = math.prod(rhs.shape[axis] for axis in summed)
     rows, columns = lhs.size // depth, rhs.size // depth
     is_large = min(depth, columns) >= _NARROWEST and rows * depth * columns >= _FEWEST_PRODUCTS
-    return is_large and (rhs.dtype.itemsize < 4 or rows <= _MOST_F32_ROWS)
+    least, middle, _ = sorted((rows, depth, columns))
+    return is_large and (rhs.dtype.itemsize < 4 or (least <= _THIN and middle >= _WIDE))
 
 
 def _accelerated(param: Any) -> Any:

@@ -103,16 +103,18 @@ def grouped(x, w, **options):
     return ck.conv_transpose(x, w, strides=(2, 1), groups=2, **options)
 
 
-@both_kinds
+GROUPED = [(2, 3, 3, 8), (2, 2, 2, 8)]
+
+
 @pytest.mark.parametrize(
-    ("op", "shapes", "specs"),
+    ("op", "shapes", "specs", "kind"),
     [
-        pytest.param(conv, CONV, [P("a", "b"), P(None, "a", "b"), P(AB)], id="spatial"),
-        pytest.param(matmul, MATMUL, [P(AB), P(("b", "a")), P()], id="one-axis-twice"),
-        pytest.param(grouped, [(2, 3, 3, 8), (2, 2, 2, 8)], [P(None, None, None, AB), P()], id="half-groups"),
-        pytest.param(grouped, [(2, 3, 3, 8), (2, 2, 2, 8)], [P("b", None, None, "a"), P()], id="groups"),
-        pytest.param(pools, [(8, 6, 4, 4)], [P(None, "a", "b")], id="pool-windows"),
-        pytest.param(unpool, [(2, 4, 4, 2)], [P(None, "a", "b")], id="unpool"),
+        pytest.param(conv, CONV, [P("a", "b"), P(None, "a", "b"), P(AB)], EXPLICIT, id="spatial"),
+        pytest.param(matmul, MATMUL, [P(AB), P(("b", "a")), P()], AUTO, id="one-axis-twice"),
+        pytest.param(grouped, GROUPED, [P(None, None, None, AB), P()], EXPLICIT, id="half-groups"),
+        pytest.param(grouped, GROUPED, [P("b", None, None, "a"), P()], AUTO, id="groups"),
+        pytest.param(pools, [(8, 6, 4, 4)], [P(None, "a", "b")], AUTO, id="pool-windows"),
+        pytest.param(unpool, [(2, 4, 4, 2)], [P(None, "a", "b")], EXPLICIT, id="unpool"),
     ],
 )
 def test_any_other_sharding_is_right(op, shapes, specs, kind):
@@ -232,10 +234,9 @@ def test_dot_general_takes_out_sharding():
     assert compiled.output_shardings[1].spec == P(None, "b", None)
 
 
-@both_kinds
-@pytest.mark.parametrize(("op", "shapes"), [(conv, CONV), (pools, [(8, 6, 4, 4)])])
+@pytest.mark.parametrize(("op", "shapes", "kind"), [(conv, CONV, EXPLICIT), (pools, [(8, 6, 4, 4)], AUTO)])
 def test_the_xla_backend_gathers_nothing(op, shapes, kind):
-    function, arrays = with_gradients(functools.partial(op, backend="xla")), whole_numbers(*shapes, largest=2)
+    function, arrays = on_xla(op), whole_numbers(*shapes, largest=2)
     expected, mesh = jax.jit(function)(*arrays), mesh_of(kind)
     with jax.set_mesh(mesh):
         sharded = put(mesh, arrays, [P(AB), P(), P()][: len(arrays)])

@@ -1,6 +1,6 @@
 """The drop-ins and the accelerated pools against lax, on seeded draws of all their options.
 
-CUBEK_SEEDS=200 draws more. The data are small whole numbers, so the two must agree exactly.
+CUBEK_SEEDS=200 draws more, from CUBEK_FIRST_SEED. The data are whole numbers, so the two must agree exactly.
 """
 
 import functools

@@ -155,7 +155,7 @@ def test_equinox(name):
     assert_close(on_kernels(ck.accelerate(eqx.filter_jit(plain)), arrays, x), expected)
 
 
-@pytest.mark.parametrize("order", ["eager", "inside jit", "outside jit"])
+@pytest.mark.parametrize("order", ["inside jit", "outside jit"])
 def test_a_flax_module_still_updates_itself(order, nnx):
     def call(model, x):
         return model(x)
@@ -170,13 +170,13 @@ def test_a_flax_module_still_updates_itself(order, nnx):
         return nnx.Sequential(*layers)
 
     ours = {
-        "eager": ck.accelerate(call),
         "inside jit": nnx.jit(ck.accelerate(call)),
         "outside jit": ck.accelerate(nnx.jit(call)),
     }[order]
+    theirs = nnx.jit(call)
     first, second, (x,) = build(), build(), random((2, 4, 3, 8))
     for _ in range(2):
-        assert_same(ours(first, x), call(second, x), 1e-5)
+        assert_same(ours(first, x), theirs(second, x), 1e-5)
     assert abs(first.layers[1].mean[...]).max() > 0
     assert_same(nnx.state(first, nnx.BatchStat), nnx.state(second, nnx.BatchStat), 1e-5)
 

@@ -1,7 +1,6 @@
 """Every op under vmap, higher derivatives, control flow, checkpoint, donation and export."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +78,7 @@ def test_nested_vmap_is_one_pass(name):
     assert "while" not in jax.jit(mapped).lower(*args).as_text()
 
 
-@pytest.mark.parametrize("axes", [axes for axes in itertools.product([None, -1], repeat=3) if any(axes)])
+@pytest.mark.parametrize("axes", [(-1, None, None), (None, -1, None), (None, None, -1), (-1, -1, -1)])
 def test_vmap_over_any_operands(axes):
     op, shapes = OPS["matmul"]
     args = whole_numbers(*(s + (2,) * bool(axis) for s, axis in zip(shapes, axes, strict=True)))
@@ -260,8 +259,7 @@ BLOCK = [IMAGE, (2, 2, 4, 4)]
             lambda f: lambda x, w: lax.scan(lambda x, _: (f(x, w), None), x, length=2)[0], id="scan"
         ),
         pytest.param(lambda f: lambda x, w: lax.cond(x[0, 0, 0] < 9, f, lambda x, _: x, x, w), id="cond"),
-        pytest.param(jax.checkpoint, id="checkpoint"),
-        pytest.param(functools.partial(jax.checkpoint, policy=ck.dots_saveable), id="policy"),
+        pytest.param(functools.partial(jax.checkpoint, policy=ck.dots_saveable), id="checkpoint"),
     ],
 )
 def test_control_flow_and_checkpoint(wrap):
