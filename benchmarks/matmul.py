@@ -38,14 +38,14 @@ def build(spec: ops.Spec) -> harness.Case:
     packed = ck.quantize(
         b, QUANTIZE.value, block_size=BLOCK_SIZE.value, axis=-1 if turned["transpose_b"] else -2
     )
-    floats = ops.case(spec, [a, packed.dequantize()], ours, plain, plain)
-    rivals = {
-        **floats.rivals,
-        harness.OURS: harness.jitted(functools.partial(ours, backend=ops.BACKEND.value), a, packed),
-    }
-    traffic = sum(leaf.nbytes for leaf in jax.tree.leaves((a, packed)))
-    return harness.Case(
-        floats.name, floats.family, rivals, floats.tolerance, 2 * a.size * n, traffic, floats.expected
+    return ops.case(
+        spec,
+        [a, packed.dequantize()],
+        ours,
+        plain,
+        plain,
+        flops_per_pass=2 * a.size * n,
+        our_operands=[a, packed],
     )
 
 

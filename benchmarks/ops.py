@@ -108,6 +108,7 @@ def case(
     flops_per_pass: float = 0,
     torch_orders: Sequence[Any] = (None, None),
     variants: dict[str, Any] | None = None,
+    our_operands: Sequence[Any] | None = None,
 ) -> harness.Case:
     """`variants` are further JAX spellings to race. `torch_orders` gives PyTorch its own memory layouts."""
     (cotangent,) = random(jax.eval_shape(xla, *operands).shape)
@@ -115,14 +116,16 @@ def case(
         harness.OURS: functools.partial(ours, backend=BACKEND.value),
         **(variants or {}),
     }
+    own = our_operands or operands
     if AUTOTUNE.value:
-        spellings["tuned"] = _tuned(spellings[harness.OURS], cotangent, operands)
-    spellings |= {"xla": xla} if "xla" in harness.peers() else {}
-    rivals = {name: harness.jitted(*_jax_rival(f, cotangent, operands)) for name, f in spellings.items()}
+        spellings["tuned"] = _tuned(spellings[harness.OURS], cotangent, own)
+    rivals = {name: harness.jitted(*_jax_rival(f, cotangent, own)) for name, f in spellings.items()}
+    expected = harness.jitted(*_jax_rival(xla, cotangent, operands))
+    rivals |= {"xla": expected} if "xla" in harness.peers() else {}
     if "torch" in harness.peers():
         rivals["torch"] = _torch_rival(torch, cotangent, operands, torch_orders[: len(operands)])
     if EXPLAIN.value:
-        print(ck.explain(*_jax_rival(spellings[harness.OURS], cotangent, operands)))
+        print(ck.explain(*_jax_rival(spellings[harness.OURS], cotangent, own)))
     passes = 1 + len(operands) * (PASS.value == "both")
     return harness.Case(
         spec["name"],
@@ -130,8 +133,8 @@ def case(
         rivals,
         tolerance=1e-3 if cotangent.dtype.itemsize > 2 else 5e-2,
         flops=passes * flops_per_pass,
-        traffic=passes * sum(x.nbytes for x in (cotangent, *operands)),
-        expected=harness.jitted(*_jax_rival(xla, cotangent, operands)),
+        traffic=passes * sum(x.nbytes for x in jax.tree.leaves((cotangent, own))),
+        expected=expected,
     )
 
 

@@ -108,6 +108,14 @@ def test_an_unpacked_quantized_operand():
     check_quantized(*(ck.quantize(v, "int2", block_size=5) for v in (x, w)), blueprint=forced)
 
 
+@pytest.mark.parametrize(("block_size", "axis"), [(8, 0), (6, 0), (None, 0), (3, 1)])
+def test_scales_that_hold_for_a_whole_block_of_k(block_size, axis):
+    """All but blocks of 6 let the kernel scale its sums."""
+    x, w, bias = random((3, 22), (22, 19), (19,))
+    forced = ck.Blueprint((1, 4, 1), (2, 2, 2), (1, 2, 2), rhs_order="unpacked", split_k=2)
+    check_quantized(x, ck.quantize(w, "int4", block_size=block_size, axis=axis), bias, blueprint=forced)
+
+
 def test_no_dequantized_matrix_is_made():
     x = jax.ShapeDtypeStruct((16, 2048), np.float32)
     w = jax.eval_shape(lambda: ck.quantize(jnp.zeros((2048, 4096)), "int4", block_size=64, axis=0))

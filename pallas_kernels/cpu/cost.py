@@ -78,7 +78,8 @@ def _step(t: Tiling, device: Cpu) -> float:
     for stage, stored, count in zip((t.lhs, t.rhs), c.stored, (left, partition.n), strict=True):
         if not stage.is_packed:
             loads += 3 * count * sum(any(grid.overhang(t, stage, i)) for i in range(len(stage.dims)))
-            arithmetic += count * (_DEQUANTIZE if stored else 0.5 * (stage.source != t.accumulator))
+            dequantizing = _DEQUANTIZE - 0.5 * (stage is t.rhs and t.scales_sums)
+            arithmetic += count * (dequantizing if stored else 0.5 * (stage.source != t.accumulator))
     step = max(arithmetic, loads / 2, (tiles + loads + 1) / 5, _FMA_LATENCY) + 0.04 * loads
 
     # A panel streams from L2, or from further away once the right stage outgrows that.

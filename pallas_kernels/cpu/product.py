@@ -94,7 +94,11 @@ def _kernel(t: Tiling, *refs: Any) -> None:
     def block() -> None:
         lhs = loaders.loader(t, t.lhs, left, lhs_stage_ref, at)
         rhs = loaders.loader(t, t.rhs, right, rhs_stage_ref, at)
-        _Block(t, at, lhs, rhs, Writer(t, at, bias_ref, out_refs), sums_ref).run()
+        scales = None
+        if t.scales_sums and isinstance(right, sources.Quantized):
+            scales = dataclasses.replace(rhs, source=dataclasses.replace(right, part="scales"))
+            rhs = dataclasses.replace(rhs, source=dataclasses.replace(right, part="numbers"))
+        _Block(t, at, lhs, rhs, scales, Writer(t, at, bias_ref, out_refs), sums_ref).run()
 
     s.when(isinstance(at.steps, int) or s.less(at.step, at.steps), block)
 
@@ -105,6 +109,7 @@ class _Block:
     at: grid.Point
     lhs: Loader
     rhs: Loader
+    scales: Loader | None
     writer: Writer
     sums_ref: Any
 
@@ -188,7 +193,11 @@ class _Block:
             first = native.prefetch(first, self.sums_ref[slot])
         fetch = functools.partial(self.writer.prefetch, rows)
         first = lax.cond(is_last, fetch, lambda first: first, first) if t.steps > 1 else fetch(first)
-        sums = self._sums(along_k(c.k, {}, [[first, *others], *lower]))
+        tiles = along_k(c.k, {}, [[first, *others], *lower])
+        if self.scales:
+            factors = [self.scales.tile({**corner, **dict.fromkeys(c.k, 0), **column}) for column in columns]
+            tiles = [[tile * factor for tile, factor in zip(row, factors, strict=True)] for row in tiles]
+        sums = self._sums(tiles)
         if t.steps == 1:
             return self.writer.write(rows, sums)
         flat = sums.reshape(-1)

@@ -19,7 +19,7 @@ Block = tuple[int, ...]
 
 _SIZES = (
     (8, 32, 64, 128, 256, 512, 1024, 2048),
-    (32, 64, 128, 256, 512, 1024, 4096),
+    (32, 64, 128, 256, 512, 1024, 4096, 16384),
     (8, 16, 64, 128, 256, 400, 640, 1200, 4096),
 )
 _FIRST_BLOCK: Block = (256, 128, 256)
@@ -141,8 +141,7 @@ def _blocked(c: Contraction, blueprint: Blueprint, m: int, n: int, k: int) -> Bl
     inner = cdiv(c.sizes[c.k[-1]], tile.k)
     unrolled = inner if inner <= 8 else 4
     if c.stored[1] and blueprint.rhs_order == "unpacked":
-        # Unrolled, the tiles along k share scales. A row of those fits the registers; a column does not.
-        unrolled = 1 if tile.k == 1 else max(32 // partition.n, 1)
+        unrolled = min(inner, 8)  # So that the tiles of one trip share their scales.
     partition = Size(partition.m, partition.n, unrolled)
 
     def stage(axes: tuple[str, ...], wanted: int, unit: int) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -60,7 +60,10 @@ def _is_aligned(t: Tiling, axis: str, length: int, per: int) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """Unpacks and scales in registers. One 32-bit load yields all the codes that it holds."""
+    """Unpacks and scales in registers. One 32-bit load yields all the codes that it holds.
+
+    `part` may ask for just one factor of the values: the codes' numbers, or their scales.
+    """
 
     t: Tiling
     dims: Dims
@@ -68,6 +71,7 @@ class Quantized:
     values_ref: Any
     scales_ref: Any
     corner: Mapping[str, Scalar]
+    part: Literal["values", "numbers", "scales"] = "values"
 
     def read(self, starts: Sequence[Scalar], lengths: Mapping[int, int]) -> jax.Array:
         axes = {i: dim.terms[0][0] for i, dim in enumerate(self.dims) if dim.terms}
@@ -80,8 +84,12 @@ class Quantized:
         position = {axis: s.add(self.corner[axis], starts[i]) for i, axis in axes.items()}
         axis, length = next(((axes[i], length) for i, length in lengths.items()), ("", 1))
         quantization = self.stored.quantization
-        numbers = quantization.decode(self._codes(position, axis, length))
-        values = quantization.scaled(numbers, self._scales(position, axis, length))
+        if self.part == "scales":
+            values = self._scales(position, axis, length)
+        else:
+            values = quantization.decode(self._codes(position, axis, length))
+        if self.part == "values":
+            values = quantization.scaled(values, self._scales(position, axis, length))
         return values if lengths else values[0]
 
     def _codes(self, position: Mapping[str, Scalar], axis: str, length: int) -> jax.Array:

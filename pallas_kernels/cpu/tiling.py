@@ -183,6 +183,21 @@ class Tiling:
                 found[summed[0]] = dim
         return found
 
+    @functools.cached_property
+    def scales_sums(self) -> bool:
+        """Whether a block's sums are scaled, in place of each value of a quantized right operand.
+
+        That saves one operation in five. It needs one scale all along the block's k, and values that are not
+        rounded to a half type.
+        """
+        stored = self.c.stored[1]
+        if not stored or self.rhs.is_packed or self.lane_axis != self.c.n or self.blueprint.bias_first:
+            return False
+        along_k = [
+            (dim.per, self.blocks[axis]) for dim in stored.scales for axis, _ in dim.terms if axis in self.c.k
+        ]
+        return self.rhs.source == self.accumulator and all(per % block == 0 for per, block in along_k)
+
     @property
     def partitions(self) -> tuple[int, int, int]:
         """The partitions in one block: along m, the batch and n."""
