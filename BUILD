@@ -38,6 +38,7 @@ py_library(
         deps = [":benchmarks"],
     )
     for path in [
+        "accelerate",
         "chart",
         "conv",
         "matmul",
