@@ -41,6 +41,7 @@ py_library(
         "accelerate",
         "chart",
         "conv",
+        "knobs",
         "matmul",
         "models",
         "pool",

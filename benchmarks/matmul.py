@@ -7,7 +7,6 @@ python -m benchmarks.matmul --shape='{"m": 1, "k": 4096, "n": 14336}' --pass=for
 import functools
 from typing import Any
 
-import jax
 from absl import app, flags
 
 import cubek_jax as ck

@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from pallas_kernels import native
+from pallas_kernels import device, native
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -14,10 +14,8 @@ def own_files(tmp_path_factory):
 
 
 @pytest.fixture
-def two_cores():
-    """Plans as for two cores, for tests of choices that depend on their number."""
-    target = native.settings().target
-    with native.configure(
-        target=dataclasses.replace(target, device=dataclasses.replace(target.device, cores=2))
-    ):
+def two_avx2_cores():
+    """Plans as for that CPU on any host, for tests of choices that depend on the CPU."""
+    planned_for = dataclasses.replace(device.AVX2, name="other")
+    with native.configure(target=dataclasses.replace(native.settings().target, device=planned_for)):
         yield

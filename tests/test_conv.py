@@ -78,7 +78,7 @@ def with_gradients(function, cotangent, *operands):
 
 @pytest.mark.parametrize("batch", [8, 80])
 @pytest.mark.parametrize("spec", harness.workloads("conv"), ids=lambda spec: spec["name"])
-def test_working_memory_is_bounded(spec, batch):
+def test_working_memory_is_bounded(spec, batch, two_avx2_cores):
     """Beyond operands and results there are only partial sums, and scratch for each thread."""
     x, w = conv_benchmark.operand_shapes(spec | {"x": [batch, *spec["x"][1:]]})
     x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in (x, w))

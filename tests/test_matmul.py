@@ -22,7 +22,7 @@ from tests.checks import BACKENDS, check, random
     ],
     ids=["one row", "matrix-vector", "many small batches", "long k"],
 )
-def test_thin_shapes_get_their_routines(a, b, chosen, two_cores):
+def test_thin_shapes_get_their_routines(a, b, chosen, two_avx2_cores):
     arrays = random(a, b)
     assert chosen(ck.explain(ck.matmul, *arrays)[0].blueprint)
     check("matmul", *arrays)

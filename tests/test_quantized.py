@@ -116,7 +116,7 @@ def test_scales_that_hold_for_a_whole_block_of_k(block_size, axis):
     check_quantized(x, ck.quantize(w, "int4", block_size=block_size, axis=axis), bias, blueprint=forced)
 
 
-def test_no_dequantized_matrix_is_made():
+def test_no_dequantized_matrix_is_made(two_avx2_cores):
     x = jax.ShapeDtypeStruct((16, 2048), np.float32)
     w = jax.eval_shape(lambda: ck.quantize(jnp.zeros((2048, 4096)), "int4", block_size=64, axis=0))
     function = jax.value_and_grad(lambda x, w: (ck.matmul(x, w) ** 2).sum())

@@ -194,6 +194,7 @@ def test_jaxs_checkpoint_policy_still_saves_the_convolutions():
         ([(4, 8), (8, 4)], np.float16, False),
         ([(1024, 1024), (1024,)], np.float16, False),
         ([(2, 128, 128), (2, 128, 128)], np.float16, False),
+        ([(32, 64, 16), (32, 16, 64)], np.float32, True),
     ],
 )
 def test_only_matmuls_that_gain_move(shapes, dtype, moves):
