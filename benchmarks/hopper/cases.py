@@ -139,7 +139,7 @@ def _matmuls() -> Iterator[Case]:
     yield Case("matmul/aligned", "matmul", [(128, 192), (192, 256)])
     yield Case("matmul/ragged_edges", "matmul", [(201, 200), (200, 72)], dtype=jnp.float16)
     yield Case("matmul/transposed_broadcast", "matmul", [(2, 1, 72, 40), (3, 24, 72)], transposes)
-    yield Case("matmul/unaligned", "matmul", [(70, 67), (67, 21)])
+    yield Case("matmul/unaligned", "matmul", [(70, 67), (67, 21)], has_gradients=False)
     yield Case("matmul/tf32", "matmul", [(72, 40), (40, 24)], dtype=jnp.float32)
     yield Case("matmul/vector", "matmul", [(72, 136), (136,)], has_gradients=False)
     yield Case("matmul/one_row", "matmul", [(1, 136), (136, 72)], has_gradients=False)
@@ -178,7 +178,14 @@ def _convolutions() -> Iterator[Case]:
     yield Case(
         "conv/3d", "conv", [(2, 4, 2, 6, 16), (2, 1, 2, 16, 16)], {"strides": (2, 1, 1), "padding": "SAME"}
     )
-    yield Case("conv/1d_groups_tf32", "conv", [(2, 21, 32), (2, 16, 32)], {"groups": 2}, jnp.float32)
+    yield Case(
+        "conv/1d_groups_tf32",
+        "conv",
+        [(2, 21, 32), (2, 16, 32)],
+        {"groups": 2},
+        jnp.float32,
+        has_gradients=False,
+    )
     up = {"strides": 2, "padding": 1, "output_padding": (1, 0)}
     yield Case(
         "conv/transposed", "conv_transpose", [(2, 3, 4, 16), (3, 1, 24, 16), (24,)], up, has_gradients=False

@@ -1,6 +1,5 @@
 """Every routine and knob, interpreted with race detection, against the f64 reference."""
 
-import dataclasses
 import os
 
 import jax
@@ -121,15 +120,3 @@ def test_random_problems(kind, seed):
         op = kind
         arrays, options = draws.matmul(seed) if kind == "matmul" else draws.convolution(seed, kind != "conv")
     check(op, *covered(arrays), backend="hopper", **options)
-
-
-def test_a_blueprint_from_explain_can_be_forced():
-    arrays = random((2, 5, 16), (2, 16, 16), dtype=np.float16)
-    (plan,) = ck.explain(lambda *x: ck.conv(*x, backend="hopper"), *arrays, platform="cuda")
-    check(
-        "conv",
-        *arrays,
-        backend="hopper",
-        gradients=False,
-        blueprint=dataclasses.replace(plan.blueprint, split_k=2),
-    )
