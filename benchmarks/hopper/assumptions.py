@@ -65,7 +65,7 @@ def _box_times_identity(swizzle: int, starts: Sequence[int], in_registers: bool 
             plgpu.wgmma(sums, union[1][...] if in_registers else union[1], identity)
             return sums[...]
 
-        outputs[0][...] = pl.run_scoped(multiply, plgpu.ACC((64, panel), np.float32))
+        outputs[0][...] = pl.run_scoped(multiply, plgpu.ACC((64, panel), np.dtype(np.float32)))
 
     tiled = plgpu.TilingTransform((8, panel)), plgpu.SwizzleTransform(swizzle)
     scratch = [
@@ -113,7 +113,9 @@ def _rows_reversed(dtype: Any, run: int, repeat: int) -> Trial:
     def kernel(block: Any, inputs: Any, outputs: Any) -> None:
         lanes = Lanes.rows(8)
         row, column = lanes.iota(0), lanes.iota(1)
-        values = lanes.gather(inputs[0], (WARPGROUP - 1 - row) * 8 + column, s.rem(row, 3) > 0, run, repeat)
+        values = lanes.gather(
+            inputs[0], (WARPGROUP - 1 - row) * 8 + column, s.less(0, s.rem(row, 3)), run, repeat
+        )
         lanes.scatter(outputs[0], row * 8 + column, row < rows, values, run)
 
     return _trial(kernel, [x], expected)

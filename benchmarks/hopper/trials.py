@@ -18,30 +18,37 @@ from benchmarks.hopper import assumptions, cases, rivals
 from benchmarks.hopper.cases import Case
 
 Record = dict[str, Any]
-_COMPILERS, _ROUNDS, _SECONDS_A_ROUND = 6, 5, 0.02
+_TOGETHER, _ROUNDS, _SECONDS_A_ROUND = 8, 5, 0.02
 
 
 def records(stage: str, pattern: str, is_rehearsal: bool) -> Iterator[Record]:
     """Says what it is about to run, so that a hang can be named."""
-    if stage == "assumptions":
-        names = [name for name in assumptions.TRIALS if re.search(pattern, f"assumptions/{name}")]
-        jobs = {f"assumptions/{x}": lambda x=x: {"right": assumptions.holds(x)} for x in names}
-    else:
-        small, large = (
-            [case for case in group if case.name.startswith(stage) and re.search(pattern, case.name)]
-            for group in (cases.small(), cases.workloads())
-        )
-        # Compiling takes most of the time, so it runs on several cores, and ends before any timing starts.
-        pairs = [(case, case.forward("xla"), False) for case in small]
-        pairs += [(x, rivals.rival(x), True) for x in (map(_shrunk, large) if is_rehearsal else large)]
-        with concurrent.futures.ThreadPoolExecutor(_COMPILERS) as compilers:
-            jobs = {case.name: _prepare(compilers, case, rival, timed) for case, rival, timed in pairs}
-    for name, job in jobs.items():
+    for name, job in _jobs(stage, pattern, is_rehearsal):
         yield {"name": name, "right": False, "error": "did not finish"}
         try:
             yield {"name": name, **job()}
         except Exception as error:
-            yield {"name": name, "right": False, "error": f"{type(error).__name__}: {error}"[:2000]}
+            yield {"name": name, **_failure(error)}
+
+
+def _failure(error: Exception) -> Record:
+    return {"right": False, "error": f"{type(error).__name__}: {error}"[:2000]}
+
+
+def _jobs(stage: str, pattern: str, is_rehearsal: bool) -> Iterator[tuple[str, Callable[[], Record]]]:
+    def is_chosen(name: str) -> bool:
+        return name.startswith(stage) and bool(re.search(pattern, name))
+
+    for name in assumptions.TRIALS:
+        if is_chosen(f"assumptions/{name}"):
+            yield f"assumptions/{name}", functools.partial(lambda x: {"right": assumptions.holds(x)}, name)
+    timed = list(map(_shrunk, cases.workloads())) if is_rehearsal else cases.workloads()
+    chosen = [x for x in cases.small() + timed + cases.variants() * (not is_rehearsal) if is_chosen(x.name)]
+    # Compiling takes most of the time, so a few cases compile together, and finish before any is timed.
+    for start in range(0, len(chosen), _TOGETHER):
+        with concurrent.futures.ThreadPoolExecutor(_TOGETHER) as compilers:
+            jobs = [(x.name, _prepare(compilers, x, x in timed)) for x in chosen[start : start + _TOGETHER]]
+        yield from jobs
 
 
 def _shrunk(case: Case) -> Case:
@@ -73,14 +80,12 @@ def _lowered(case: Case, forward: Callable[..., jax.Array]) -> list[Any]:
     return programs
 
 
-def _prepare(
-    compilers: Any, case: Case, rival: Callable[..., jax.Array], timed: bool
-) -> Callable[[], Record]:
-    lower = functools.partial(_lowered, case)
+def _prepare(compilers: Any, case: Case, timed: bool) -> Callable[[], Record]:
+    forwards = case.forward("hopper"), rivals.rival(case) if timed else case.forward("xla")
     try:
-        sides = [[compilers.submit(x.compile) for x in lower(f)] for f in (case.forward("hopper"), rival)]
+        sides = [[compilers.submit(program.compile) for program in _lowered(case, f)] for f in forwards]
     except Exception as error:
-        return functools.partial(dict, right=False, error=f"{type(error).__name__}: {error}"[:2000])
+        return functools.partial(_failure, error)
     return lambda: _compare(case, [[future.result() for future in side] for side in sides], timed)
 
 
