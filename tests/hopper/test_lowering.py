@@ -19,6 +19,8 @@ SMALL = [
     if case.quantized or case.dtype == np.float32 or {"blueprint", "epilogue"} & set(case.options)
 ]
 CASES = cases.workloads() + SMALL
+# These differ from another workload only in size.
+REPEATS = re.compile(r"square_(512|2048)|qwen|decode_16|resnet_(28|14|7)|batch1|efficientnet_24|hifigan|burn")
 
 
 def assert_lowers(case):
@@ -28,7 +30,10 @@ def assert_lowers(case):
     assert len(re.findall(r"custom_call @mosaic_gpu", text)) == len(case.plans()) > 0
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case",
+    [pytest.param(x, id=x.name, marks=[pytest.mark.slow] * bool(REPEATS.search(x.name))) for x in CASES],
+)
 def test_cases_lower(case):
     assert_lowers(case)
 

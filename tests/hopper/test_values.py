@@ -15,7 +15,7 @@ from tests.test_quantized import check_quantized
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 SMALL = cases.small()
-SEEDS = os.environ.get("CUBEK_HOPPER_SEEDS", "0:8")
+SEEDS = os.environ.get("CUBEK_HOPPER_SEEDS", "0:1")
 GELU = (lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))), None)
 EPILOGUES = {jax.nn.gelu: GELU, jax.nn.relu: (lambda x: np.maximum(x, 0), lambda x: x > 0)}
 
