@@ -92,7 +92,9 @@ def _torch_step(model: Any, weights: Weights, images: np.ndarray, labels: np.nda
         lambda x: x.mean((1, 2)),
         lambda x, w, bias: torch.addmm(bias, x, w),
         channels_first(
-            lambda x, scale, bias: functional.batch_norm(x, None, None, scale, bias, training=True)
+            lambda x, scale, bias: functional.batch_norm(
+                x, None, None, scale, bias, training=True, eps=_resnet.BATCH_EPSILON
+            )
         ),
         functional.relu,
         functional.relu6,

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cubek_jax import _explain, _xla
+from cubek_jax import _arguments, _explain, _xla
 from pallas_kernels import cpu, native, tuning
 from pallas_kernels.blueprint import Blueprint
 from pallas_kernels.plan import Plan
@@ -39,8 +39,9 @@ def autotune(fn: Callable[..., Any], *args: Any, seconds: float = 60, candidates
     Returns:
       What `explain(fn, *args)` now gives.
     """
-    if not seconds > 0 or candidates < 1:
-        raise ValueError(f"seconds and candidates must be positive, not {seconds} and {candidates}")
+    candidates = _arguments.integer("candidates", candidates, least=1)
+    if not seconds > 0:
+        raise ValueError(f"seconds must be positive, not {seconds}")
     deadline, plans = time.monotonic() + seconds, {}
     for options, avals in _explain.passes(fn, *args):
         plan = options.plan(avals, jax.default_backend())

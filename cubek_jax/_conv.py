@@ -145,7 +145,9 @@ def _check_channels(x: jax.Array, w: jax.Array, expected: int, layout: str) -> N
         return
     axis = x.ndim - w.ndim + 1
     remedy = "the two must agree"
-    if x.shape[axis] in (expected, w.shape[1]):
+    if x.shape[-1] in w.shape[-2:] and x.shape[axis] != expected:
+        remedy = "if w has its last two axes the other way round, use jnp.swapaxes(w, -1, -2)"
+    elif x.shape[axis] == expected or (x.shape[axis] == w.shape[1] and len(set(w.shape[2:])) == 1):
         remedy = f"x looks channels-first, but channels go last: use jnp.moveaxis(x, {axis}, -1)"
     raise ValueError(
         f"x of shape {x.shape} has {x.shape[-1]} channels, but w of shape {w.shape}, read as {layout}, "

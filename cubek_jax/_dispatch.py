@@ -46,6 +46,7 @@ def plan(op: str, problem: Problem, backend: str | None, blueprint: Blueprint | 
     return dataclasses.replace(planned, backend=chosen, op=op, reason=reason)
 
 
+@jax.numpy_rank_promotion("allow")  # The caller's setting is for the caller's code.
 def run(plan: Plan, *operands: Any) -> list[jax.Array]:
     if plan.backend == "xla" or _xla.is_empty(plan.problem):
         return _xla.run(plan.problem, *operands)

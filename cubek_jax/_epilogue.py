@@ -1,6 +1,7 @@
 """An epilogue, traced once and shown to be elementwise."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,7 +35,9 @@ class Epilogue:
         return self.jaxpr.out_avals[0].dtype
 
     def __call__(self, sums: jax.Array) -> jax.Array:
-        function = core.jaxpr_as_fun(self.jaxpr)
+        # A kernel may hold NumPy scalars, which trace as literals, but no JAX array.
+        jaxpr, constants = compat.open_jaxpr(self.jaxpr)
+        function: Any = functools.partial(jax.core.eval_jaxpr, jaxpr, [np.asarray(c)[()] for c in constants])
         for _ in sums.shape:
             function = jax.vmap(function)
         return function(sums)[0]
@@ -48,7 +51,11 @@ def trace(function: Callable[[Any], Any], shape: tuple[int, ...], dtype: np.dtyp
     """Traces on the whole result, where a reduction or a captured array shows, and then on a scalar."""
     if not callable(function):
         raise TypeError(f"epilogue must be an elementwise function such as jax.nn.relu, not {function!r}")
-    whole, result = jax.make_jaxpr(function, return_shape=True)(jax.ShapeDtypeStruct(shape, dtype))
+    try:
+        whole, result = jax.make_jaxpr(function, return_shape=True)(jax.ShapeDtypeStruct(shape, dtype))
+    except TypeError as error:
+        error.add_note(f"The epilogue is given the sums as {dtype}; it may cast them with astype.")
+        raise
     constants = _constants(whole)
     for eqn in _equations(whole):
         spreads_a_scalar = eqn.primitive.name == "broadcast_in_dim" and not eqn.invars[0].aval.shape
@@ -62,8 +69,11 @@ def trace(function: Callable[[Any], Any], shape: tuple[int, ...], dtype: np.dtyp
             f"epilogue must be elementwise, but it turns an array of shape {shape} into {result}"
         )
     scalar = jax.ShapeDtypeStruct((), dtype)
-    jaxprs = [jax.make_jaxpr(function)(scalar)]
-    if set(_constants(jaxprs[0])) != set(constants):
+    try:
+        jaxprs = [jax.make_jaxpr(function)(scalar)]
+    except IndexError:
+        jaxprs = []
+    if not jaxprs or set(_constants(jaxprs[0])) != set(constants):
         raise ValueError("epilogue must be elementwise, but it depends on the shape of its argument")
     # Functions with one value can still differ in a custom derivative.
     is_custom = any(name in str(jaxprs[0]) for name in ("custom_jvp", "custom_vjp"))

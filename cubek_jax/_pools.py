@@ -102,6 +102,10 @@ def max_unpool(
       >>> ck.max_unpool(y, indices, (8, 8)).shape
       (2, 8, 8, 4)
     """
+    if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu" and indices.itemsize > 4:
+        indices = np.where(
+            (indices >= 0) & (indices < 2**31), indices.astype(np.int32), -1
+        )  # JAX would wrap them.
     y, indices = _arguments.array("y", y), _arguments.array("indices", indices)
     sizes, shape = _ranked("y", y, "output_shape", output_shape, least=0)
     if indices.shape != y.shape:
@@ -177,7 +181,8 @@ def _average(
 @functools.partial(jax.jit, static_argnums=0)
 def _run(options: PoolPass, x: jax.Array) -> Any:
     y, *taps = options.bind(x, custom_vjp=True)
-    return (y, _xla.positions(options.windows, *taps)) if taps else y
+    with jax.numpy_rank_promotion("allow"):
+        return (y, _xla.positions(options.windows, *taps)) if taps else y
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

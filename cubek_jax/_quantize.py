@@ -131,8 +131,14 @@ def _quantize(x: jax.Array, q: Quantization, scale_dtype: np.dtype) -> Quantized
             sizes.reshape(*others, cdiv(length, q.block_size), q.block_size).max(-1), -1, q.axis
         )
     scales = largest / KINDS[q.kind].largest
-    # A narrow scale that rounded to zero, or far down, would lose the whole block.
     limits = jnp.finfo(min(scale_dtype, x.dtype, key=lambda dtype: dtype.itemsize))
-    kept = jnp.clip(scales, float(limits.tiny), float(limits.max))
+    least = float(limits.tiny)
+    if scale_dtype == np.float16:
+        # Its subnormals are coarse, and a scale that rounded down would clip the block.
+        least = float(limits.smallest_subnormal)
+        scales = jnp.where(scales < float(limits.tiny), jnp.ceil(scales / least) * least, scales)
+    # A scale that rounded up must not take the largest code past the array's own range.
+    most = min(float(limits.max), float(jnp.finfo(q.dtype).max) / KINDS[q.kind].largest * (1 - 2**-8))
+    kept = jnp.clip(scales, least, most)
     scales = jnp.where((largest > 0) & jnp.isfinite(largest), kept, scales).astype(scale_dtype)
     return QuantizedArray(q.encode(x / q.spread(scales, x.shape).astype(x.dtype)), scales, q)

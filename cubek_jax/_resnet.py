@@ -17,6 +17,8 @@ import cubek_jax as ck
 
 Weights = dict[str, Any]
 
+# Published weights assume 1e-5, but over a few small images that magnifies rounding errors 300 times a layer.
+BATCH_EPSILON = 1e-3
 _BLOCKS = [(f"layer{i + 1}.{j}", 64 << i, 2 if i and not j else 1) for i in range(4) for j in range(2)]
 
 
@@ -24,7 +26,7 @@ def _normalize(x: jax.Array, scale: jax.Array, bias: jax.Array, *statistics: jax
     """By the given mean and variance, or else by the batch's."""
     mean = statistics[0] if statistics else x.mean((0, 1, 2))
     variance = statistics[1] if statistics else jnp.square(x - mean).mean((0, 1, 2))
-    return (x - mean) * (scale * lax.rsqrt(variance + 1e-5)) + bias
+    return (x - mean) * (scale * lax.rsqrt(variance + (1e-5 if statistics else BATCH_EPSILON))) + bias
 
 
 class Ops(NamedTuple):

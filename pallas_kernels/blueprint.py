@@ -3,13 +3,21 @@
 import dataclasses
 import math
 import numbers
-from typing import Literal, get_args
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
 
 from pallas_kernels.errors import require
 
 Order = Literal["row_major", "column_major", "unpacked"]
 Buffering = Literal["single", "double"]
 Loading = Literal["cyclic", "tilewise"]
+
+
+def _use_python_ints(frozen: Any) -> None:
+    """NumPy's integers would overflow, and Pallas takes them for sizes known only at run time."""
+    for name, value in vars(frozen).items():
+        if isinstance(value, numbers.Integral) and not isinstance(value, int):
+            object.__setattr__(frozen, name, int(value))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +27,9 @@ class Size:
     m: int
     n: int
     k: int
+
+    def __post_init__(self) -> None:
+        _use_python_ints(self)
 
     def __mul__(self, other: "Size") -> "Size":
         return Size(self.m * other.m, self.n * other.n, self.k * other.k)
@@ -71,7 +82,10 @@ class Blueprint:
     def __post_init__(self) -> None:
         for level in ("tile", "partition", "stage"):
             if not isinstance(size := getattr(self, level), Size):
+                if not isinstance(size, Sequence) or len(size) != 3:
+                    raise TypeError(f"{level} must be a ck.Size(m, n, k), not {size!r}")
                 object.__setattr__(self, level, Size(*size))
+        _use_python_ints(self)
 
     @property
     def block(self) -> Size:
@@ -112,6 +126,7 @@ class Blueprint:
         choices: dict[str, tuple[object, ...]] = {
             **dict.fromkeys(("lhs_order", "rhs_order"), (None, *get_args(Order))),
             **dict.fromkeys(("lhs_swizzle", "rhs_swizzle"), (None, 0, 32, 64, 128)),
+            **dict.fromkeys(("across_groups", "unroll", "bias_first"), (False, True)),
             "buffering": get_args(Buffering),
             "loading": (None, *get_args(Loading)),
         }

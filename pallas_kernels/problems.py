@@ -40,7 +40,9 @@ def accumulator(*dtypes: np.dtype) -> np.dtype:
 
 def lowest(dtype: np.dtype) -> Any:
     """The maximum of no element."""
-    return jnp.iinfo(dtype).min if jnp.issubdtype(dtype, jnp.integer) else -np.inf
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min
+    return -np.inf if np.isinf(dtype.type(-np.inf)) else float(jnp.finfo(dtype).min)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -90,10 +90,13 @@ class Quantization:
             codes |= (numbers < 0).astype(np.int32) << (kind.bits - 1)
         size = cdiv(self.columns, self.per_byte)
         codes = jnp.pad(codes, [(0, 0)] * (codes.ndim - 1) + [(0, size * self.per_byte - self.columns)])
-        fields = codes.reshape(*codes.shape[:-1], size, self.per_byte) << np.arange(
-            0, 8, self.bits, dtype=np.int32
-        )
+        codes = codes.reshape(*codes.shape[:-1], size, self.per_byte)
+        fields = codes << self._shifts(codes.ndim)
         return fields.sum(-1).astype(np.uint8)
+
+    def _shifts(self, rank: int) -> np.ndarray:
+        """Where each code starts in its byte."""
+        return np.array(range(0, 8, self.bits), np.int32, ndmin=rank)
 
     def spread(self, scales: jax.Array, shape: tuple[int, ...]) -> jax.Array:
         """The scales, which have the array's rank, in a form that broadcasts to its `shape`."""
@@ -102,8 +105,6 @@ class Quantization:
         return jnp.take(scales, jnp.arange(shape[self.axis]) // self.block_size, self.axis, mode="clip")
 
     def dequantize(self, values: jax.Array, scales: jax.Array) -> jax.Array:
-        top = values.astype(np.int32)[..., None] << (
-            32 - self.bits - np.arange(0, 8, self.bits, dtype=np.int32)
-        )
+        top = values.astype(np.int32)[..., None] << (32 - self.bits - self._shifts(values.ndim + 1))
         top = top.reshape(*values.shape[:-1], values.shape[-1] * self.per_byte)[..., : self.columns]
         return self.scaled(self.decode(top), self.spread(scales, top.shape))

@@ -65,6 +65,17 @@ def test_calls_from_many_threads():
         assert max(pool.map(work, range(12))) < 1e-4
 
 
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_rank_promotion_may_be_forbidden(backend):
+    with jax.numpy_rank_promotion("raise"):
+        _, indices = ck.max_pool(X, 2, 2, return_indices=True, backend=backend)
+        q = ck.quantize(DENSE, "int4", block_size=2)
+        product = ck.matmul(X, q, DENSE[0], backend=backend)
+        expected = ck.matmul(X, q.dequantize(), DENSE[0], backend=backend)
+    np.testing.assert_array_equal(indices, reference.max_pool(X, 2, 2, return_indices=True)[0][1])
+    np.testing.assert_allclose(product, expected, atol=1e-5)
+
+
 def test_options_may_be_lists_and_numpy_integers():
     result = ck.conv(X, W, strides=[np.int64(2), 1], padding=np.array([[0, 1], [2, 0]]), dilation=np.int32(1))
     np.testing.assert_array_equal(result, ck.conv(X, W, strides=(2, 1), padding=((0, 1), (2, 0))))
@@ -91,6 +102,7 @@ def shaped(*shape, dtype=np.float32):
         (lambda: ck.conv(X[0, 0], W), r"x must be \[\*batch"),
         (lambda: ck.conv(X[..., :3], W), "has 3 channels.*takes 4"),
         (lambda: ck.conv(X.transpose(0, 3, 1, 2), W), "channels-first"),
+        (lambda: ck.conv_transpose(X, W[..., :3]), "swapaxes"),
         (lambda: ck.conv(X, W, groups=3), "groups=3 must divide"),
         (lambda: ck.conv(X, W[:0]), "at least one tap"),
         (lambda: ck.conv(X, W, np.ones(3)), r"bias must have shape \(4,\)"),

@@ -99,6 +99,11 @@ def test_tiling2d_refuses(arguments, message):
         ck.Blueprint.tiling2d(**arguments)
 
 
+def test_numpy_integers_in_a_blueprint():
+    forced = dataclasses.replace(BASE, stage=ck.Size(*np.array([2, 1, 2])), split_k=np.int64(2))
+    check("matmul", *random((37, 50), (50, 21)), blueprint=forced, gradients=False)
+
+
 def test_the_unit_routine_serves_every_pass():
     unit = ck.Blueprint.unit()
     check(

@@ -104,6 +104,7 @@ ACTIVATIONS = {
     },
     **{name: getattr(jax.nn, name) for name in ["softplus", "elu", "hard_swish"]},
     "exact gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "whole powers": lambda x: jnp.power(x, 3.0) / 9 + x**2,
     "scalar constants": lambda x: jnp.where(x > np.float32(0.5), x * jnp.float32(3), 0),
 }
 
@@ -145,6 +146,13 @@ def test_the_epilogue_follows_the_whole_sum_and_precedes_the_rounding():
     assert_fused(ck.conv_transpose, arrays, lambda x: x - jnp.round(x), tolerance=2**-8, strides=2)
 
 
+@pytest.mark.short
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_an_epilogue_may_capture_a_jax_scalar(backend):
+    scale = jnp.float32(0.5)
+    assert_fused(ck.matmul, random((3, 4), (4, 5)), lambda x: x * scale, backend=backend)
+
+
 def test_an_epilogue_may_scale_integer_sums_to_floats():
     a, b = random((5, 9), (9, 8), dtype=np.int8)
     result = ck.matmul(a, b, epilogue=lambda sums: sums * 0.5)
@@ -172,6 +180,8 @@ def test_epilogues_that_differ_only_in_a_constant_or_a_derivative_are_not_confus
         (jax.nn.softmax, "elementwise, but it uses 'reduce_max'"),
         (lambda x: x[::-1], "elementwise, but it uses 'rev'"),
         (lambda x: x / x.size, "depends on the shape"),
+        (lambda x: x / x.shape[-1], "depends on the shape"),
+        (lambda x: x**0.3, "whole exponent"),
         (lambda x: x + np.arange(4.0), "captures an array"),
         (jnp.sin, "cannot translate the primitive 'sin'"),
         ("relu", "epilogue must be"),

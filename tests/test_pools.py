@@ -53,9 +53,16 @@ def test_unpooling_any_indices(backend, sizes):
     np.testing.assert_array_equal(gradient, expected_vjp(cotangent)[0])
 
 
-def test_wide_indices_do_not_wrap_into_range():
-    with jax.enable_x64():
-        result = ck.max_unpool(np.ones((1, 2, 1)), np.int64([2**32 + 1, 0]).reshape(1, 2, 1), 2)
+def test_a_float_with_no_infinity():
+    x = np.float32([1, 2, 3, 4, 5]).astype(jax.numpy.float8_e4m3fn).reshape(1, 5, 1)
+    assert np.float32(ck.max_pool(x, 2, 2)).ravel().tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("x64", [False, True])
+def test_wide_indices_do_not_wrap_into_range(x64):
+    with jax.enable_x64(x64):
+        indices = np.int64([2**32 + 1, 0]).reshape(1, 2, 1)
+        result = ck.max_unpool(np.ones((1, 2, 1)), jax.numpy.asarray(indices) if x64 else indices, 2)
     assert result.ravel().tolist() == [1, 0]
 
 

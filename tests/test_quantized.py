@@ -42,6 +42,18 @@ def test_zeros_and_extremes_stay_finite(scale_dtype):
         np.testing.assert_allclose(back[1], x[1], rtol=0.15)
 
 
+def test_half_precision_scales_at_both_ends():
+    small = 3e-4 * random((64, 32))[0]
+    back = ck.quantize(small, "int8", block_size=32, scale_dtype=np.float16).dequantize()
+    assert np.linalg.norm(back - small) < 0.01 * np.linalg.norm(small)
+    for scale_dtype in (np.float16, jnp.bfloat16):
+        assert (
+            64_000
+            < ck.quantize(np.float16([65504, 1]), "int8", scale_dtype=scale_dtype).dequantize()[0]
+            < np.inf
+        )
+
+
 def check_quantized(a, b, *bias, backend="cpu", **options):
     """Against the reference on the dequantized operands, with the gradient of each float one."""
     operands = [a, b, *bias]

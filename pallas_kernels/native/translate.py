@@ -56,7 +56,8 @@ def evaluate(context: Context, jaxpr: Any, *arguments: Value | Ref) -> list[Any]
         except _LocatedError:
             raise
         except CompileError as error:
-            raise _LocatedError(f"{error}, at {compat.source_line(eqn)}") from None
+            line = compat.source_line(eqn)
+            raise _LocatedError(f"{error}, at {line}" if line else str(error)) from None
         env.update(zip(eqn.outvars, results if isinstance(results, list) else [results], strict=False))
     return [read(atom) for atom in jaxpr.outvars]
 
@@ -180,6 +181,16 @@ def _composite(context: Context, eqn: Any, *xs: Value) -> list[Value]:
     function = functools.partial(composites.RULES[eqn.primitive.name], **eqn.params)
     jaxpr = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in xs))
     return evaluate(context, jaxpr, *xs)
+
+
+@_rule("pow")
+def _power(context: Context, eqn: Any, x: Value, _: Value) -> list[Value]:
+    """Only the powers that multiplying gives; through `exp` and `log` the others would lose digits."""
+    exponent = getattr(eqn.invars[1], "val", math.nan)
+    if not abs(exponent) <= 64 or exponent % 1:
+        raise CompileError("a power must have a small, constant, whole exponent; use sqrt or exp for others")
+    function = functools.partial(composites.RULES["integer_pow"], y=int(exponent))
+    return evaluate(context, jax.make_jaxpr(function)(jax.ShapeDtypeStruct(x.shape, x.dtype)), x)
 
 
 # Rearranging.
