@@ -41,6 +41,8 @@ py_library(
         "accelerate",
         "chart",
         "conv",
+        "hopper/on_gpu",
+        "hopper/sass",
         "knobs",
         "matmul",
         "models",
@@ -48,15 +50,10 @@ py_library(
     ]
 ]
 
-TESTS = glob(["tests/**/test_*.py"])
-
 py_library(
     name = "testing",
     testonly = True,
-    srcs = glob(
-        ["tests/**/*.py"],
-        exclude = TESTS,
-    ),
+    srcs = glob(["tests/**/*.py"]),
     data = glob([
         "docs/*.md",
         "examples/*.py",
@@ -80,5 +77,5 @@ py_library(
         main = "tests/bazel_main.py",
         deps = [":testing"],
     )
-    for path in TESTS
+    for path in glob(["tests/**/test_*.py"])
 ]

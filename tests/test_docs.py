@@ -3,6 +3,7 @@
 import pathlib
 import re
 
+import jax
 import pytest
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -15,6 +16,8 @@ def code(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code(page)], ids=lambda page: page.name)
 def test_the_code_runs(page):
+    if page.name == "hopper.md" and jax.__version_info__ < (0, 11, 2):
+        pytest.skip("the Hopper kernels need jax 0.11.2")
     namespace = {"__name__": "docs"}
     for block in code(page):
         exec(compile(block, str(page), "exec"), namespace)

@@ -43,6 +43,18 @@ def test_all_three_passes(x, outputs, options, dtype, backend):
         assert_near(actual, wanted, dtype)
 
 
+def test_a_batch_that_runs_in_chunks():
+    x, w, bias, cotangent = random((3, 120, 124, 16), (3, 3, 16, 16), (16,), (3, 120, 124, 16))
+
+    def passes(conv):
+        result, vjp = jax.vjp(functools.partial(conv, padding=1, epilogue=jnp.tanh), x, w / 50, bias)
+        return result, *vjp(cotangent)
+
+    assert "stablehlo.while" in jax.jit(winograd).lower(x, w).as_text()
+    for actual, expected in zip(passes(winograd), passes(ck.conv), strict=True):
+        assert_near(actual, np.float64(expected), np.float32)
+
+
 def test_an_ensemble_with_an_epilogue():
     x, ws, biases = random((2, 8, 8, 8), (3, 3, 3, 8, 8), (3, 8))
     result = jax.vmap(lambda w, bias: winograd(x, w, bias, padding=1, epilogue=jax.nn.relu))(ws, biases)

@@ -114,20 +114,25 @@ def calls(name: str, problem: Problem, blueprint: Blueprint, device: Cpu) -> lis
 
 
 def launch(plan: Plan, operands: Sequence[Any], using: native.Settings) -> list[jax.Array]:
-    problem, arrays = plan.problem, list(operands)
-    kernels: list[Callable[..., Sequence[jax.Array]]] = [
+    problem = plan.problem
+    kernels = [
         functools.partial(call, using=None if plan.backend == "interpret" else using)
         for call in calls(plan.op, problem, plan.blueprint, using.target.device)
     ]
     if isinstance(problem, Product) and problem.form.winograd:
-        first, second, *kernels, last = kernels
-        biases = [winograd.bias_per_image(problem, bias) for bias in arrays[2:]]
-        arrays = [*first(arrays[0]), *second(arrays[1])]
-        kernels.append(lambda sums: last(sums, *biases))
-    if isinstance(problem, Product):
-        arrays = product.arranged(_on_main_loop(problem), arrays)
+        first, second, *middle, last = kernels
+        multiply = functools.partial(_in_turn, winograd.matmul(problem), middle)
+        arrays = winograd.run(problem, [first, second, multiply, last], *operands)
+    else:
+        arrays = _in_turn(problem, kernels, *operands)
+    return [array.reshape(result.shape) for array, result in zip(arrays, problem.results, strict=True)]
+
+
+def _in_turn(problem: Problem, kernels: Sequence[Callable[..., Any]], *operands: Any) -> Sequence[jax.Array]:
+    """Each kernel takes the results of the one before."""
+    arrays = product.arranged(problem, operands) if isinstance(problem, Product) else list(operands)
     if isinstance(problem, Pool):
         arrays += pool.tables(problem)
     for kernel in kernels:
-        arrays = list(kernel(*arrays))
-    return [array.reshape(result.shape) for array, result in zip(arrays, problem.results, strict=True)]
+        arrays = kernel(*arrays)
+    return arrays

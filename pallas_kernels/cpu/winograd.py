@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import scalars as s
@@ -28,6 +29,7 @@ from pallas_kernels.scalars import Scalar, span
 # Where the polynomials are evaluated, besides infinity. These round less than the usual 0, 1, -1, 2, -2.
 _POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
 _BYTES_PER_PROGRAM = 128 << 10
+_BYTES_PER_CHUNK = 4 << 20
 _TRANSFORM_COST = 48  # Of one transformed value, in multiply-adds.
 
 
@@ -87,8 +89,21 @@ def _tiles(problem: Product) -> dict[Slot, _Tiles]:
     return {"x": written if backwards else read, "w": w, "y": read if backwards else written}
 
 
+def _chunk(problem: Product) -> Product:
+    """The problem on as many images as keep their transforms in cache, if the weights' are smaller still."""
+    tiles, images = _tiles(problem), problem.y.shape[-4]
+    x, w, y = (math.prod(tiles[slot].points_shape) * problem.accumulator.itemsize for slot in SLOTS)
+    most = _BYTES_PER_CHUNK * images // (x + y)
+    if problem.x.shape[:-4] or most >= images or w > _BYTES_PER_CHUNK / 2:
+        return problem
+    count = next(count for count in range(max(most, 1), 0, -1) if images % count == 0)
+    x_part, y_part = (Array((count, *array.shape[1:]), array.dtype) for array in (problem.x, problem.y))
+    return dataclasses.replace(problem, x=x_part, y=y_part)
+
+
 def matmul(problem: Product) -> Product:
-    """The product between the transforms."""
+    """The product between the transforms, for one chunk of the batch."""
+    problem = _chunk(problem)
     arrays, tiles = [], _tiles(problem)
     for slot in SLOTS:
         instances, (*_, points, channels) = getattr(problem, slot).shape[:-4], tiles[slot].points_shape
@@ -100,13 +115,35 @@ def matmul(problem: Product) -> Product:
 
 def transforms(name: str, problem: Product, device: Cpu) -> list[Call]:
     """Those of the two factors, and that of the result."""
+    problem = _chunk(problem)
     tiles = _tiles(problem)
     order = [slot for slot in SLOTS if slot != problem.slot] + [problem.slot]
     return [_transform(f"{name}_transform_{slot}", problem, slot, tiles[slot], device) for slot in order]
 
 
-def bias_per_image(problem: Product, bias: jax.Array) -> jax.Array:
-    return jnp.broadcast_to(bias[..., None, :], (*problem.result.shape[:-3], bias.shape[-1]))
+def run(problem: Product, kernels: Sequence[Any], a: Any, b: Any, *bias: Any) -> Sequence[jax.Array]:
+    """`kernels` are the transforms of `a` and `b`, the matmul, and the transform of the result."""
+    first, second, multiply, last = kernels
+    chunk = _chunk(problem)
+    count = problem.y.shape[-4] // chunk.y.shape[-4]
+    biases = [jnp.broadcast_to(x[..., None, :], (*chunk.result.shape[:-3], x.shape[-1])) for x in bias]
+    if count == 1:
+        return last(*multiply(*first(a), *second(b)), *biases)
+
+    def chunks(x: jax.Array) -> jax.Array:
+        return x.reshape(count, -1, *x.shape[1:])
+
+    if problem.slot == "w":
+
+        def add(total: jax.Array, pair: Any) -> tuple[jax.Array, None]:
+            return total + multiply(*first(pair[0]), *second(pair[1]))[0].reshape(total.shape), None
+
+        return last(lax.scan(add, jnp.zeros(*matmul(problem).result), (chunks(a), chunks(b)))[0])
+    if problem.slot == "y":
+        weights = second(b)
+        return lax.map(lambda x: last(*multiply(*first(x), *weights), *biases), chunks(a))
+    weights = first(a)
+    return lax.map(lambda y: last(*multiply(*weights, *second(y)), *biases), chunks(b))
 
 
 def _transform(name: str, problem: Product, slot: Slot, tiles: _Tiles, device: Cpu) -> Call:

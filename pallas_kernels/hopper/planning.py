@@ -33,6 +33,8 @@ def unsupported(problem: Problem) -> str | None:
     refused = [a for a in arrays if a.dtype not in _FLOATS + _INTEGERS]
     if isinstance(problem, Product):
         refused += [a for a in problem.factors if a.dtype in _INTEGERS and a.dtype.itemsize > 1]
+        if problem.form.winograd:
+            return "there is no Hopper kernel for Winograd"
         if not isinstance(problem.precision, tuple | None):
             return f"the Hopper kernels do not take the dot algorithm {problem.precision}"
     if large := [a for a in arrays if a.size > _MOST_ELEMENTS]:

@@ -76,6 +76,7 @@ def test_a_routine_is_the_default_only_once_measured_and_only_on_hopper(monkeypa
         (ck.matmul, like((8, 8), (8, 8), dtype=np.int32), {}, "do not take int32"),
         (ck.matmul, like((8, 8), (8, 8)), {"precision": "BF16_BF16_F32"}, "dot algorithm"),
         (ck.avg_pool, like((2**16, 2**8, 2**8)), {"window_shape": 2, "strides": 2}, "2\\^31 elements"),
+        (ck.conv, like((2, 8, 8, 8), (3, 3, 8, 8)), {"algorithm": "winograd"}, "Winograd"),
         (ck.max_unpool, like((2, 4, 8), (2, 4, 8), dtype=np.int32), {"output_shape": 8}, "max_unpool"),
     ],
 )
