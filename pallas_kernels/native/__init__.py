@@ -3,8 +3,18 @@
 It translates and does not schedule. docs/compiler.md states the subset and the contract with kernels.
 """
 
-from pallas_kernels.native.hints import prefetch
+from pallas_kernels.native.hints import follows, prefetch, prefetch_next
 from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings
 from pallas_kernels.native.library import FUNCTIONS as SCALAR_FUNCTIONS
 
-__all__ = ["SCALAR_FUNCTIONS", "Kernel", "Settings", "configure", "lower", "prefetch", "settings"]
+__all__ = [
+    "SCALAR_FUNCTIONS",
+    "Kernel",
+    "Settings",
+    "configure",
+    "follows",
+    "lower",
+    "prefetch",
+    "prefetch_next",
+    "settings",
+]

@@ -7,6 +7,7 @@ with the constant part in the instruction's displacement, and prove which blocks
 from __future__ import annotations
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 from pallas_kernels.native.ir import Builder, Vec
@@ -59,14 +60,19 @@ class Affine:
         total = Vec("0", "i64")
         for unknown, factor in self.terms:
             total = builder.binary("add", total, _scaled(builder, unknown, factor))
-        return builder.binary("add", total, self.constant)
+        return builder.binary("add", total, self.constant) if self.constant else total
 
     def offset(self, builder: Builder, pointer: Vec, element: str) -> Vec:
         """`pointer` moved by this many elements, a term at a time so that outer loops' terms are hoisted."""
-        steps = [_scaled(builder, unknown, factor) for unknown, factor in self.terms]
-        for step in [*steps, Vec(str(self.constant), "i64")]:
-            pointer = builder.pure(f"getelementptr {element}, {pointer}, {step}", "ptr")
-        return pointer
+
+        def moved(pointer: Vec, step: Vec) -> Vec:
+            return builder.pure(f"getelementptr {element}, {pointer}, {step}", "ptr")
+
+        def by_terms() -> Vec:
+            return functools.reduce(moved, (_scaled(builder, *term) for term in self.terms), pointer)
+
+        base = builder.once((pointer, element, self.terms), by_terms)
+        return moved(base, Vec(str(self.constant), "i64")) if self.constant else base
 
 
 def _scaled(builder: Builder, unknown: Unknown, factor: int) -> Vec:

@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from pallas_kernels.native.targets import Target
@@ -19,6 +19,10 @@ class Vec(NamedTuple):
     @property
     def type(self) -> str:
         return vector_type(self.element, self.width)
+
+    @property
+    def is_constant(self) -> bool:
+        return not self.name.startswith("%")
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -60,7 +64,7 @@ class Builder:
         self.globals: dict[str, str] = {}
         self._block = "entry"
         self._ids = itertools.count()
-        self._known: dict[str, str] = {}
+        self._known: dict[Hashable, Vec] = {}
 
     def fresh(self) -> int:
         return next(self._ids)
@@ -76,9 +80,15 @@ class Builder:
 
     def pure(self, instruction: str, element: str, width: int = 1) -> Vec:
         """Emits an instruction, unless the same one already dominates this point."""
-        if instruction not in self._known:
-            self._known[instruction] = self.effect(instruction, element, width).name
-        return Vec(self._known[instruction], element, width)
+        if (known := self._known.get(instruction)) is None:
+            known = self._known[instruction] = self.effect(instruction, element, width)
+        return known
+
+    def once(self, key: Hashable, emit: Callable[[], Vec]) -> Vec:
+        """`pure`, for several instructions."""
+        if (known := self._known.get(key)) is None:
+            known = self._known[key] = emit()
+        return known
 
     def binary(self, opcode: str, x: Vec, y: Vec | int) -> Vec:
         other = splat_constant(y, x.element, x.width) if isinstance(y, int) else y
@@ -92,7 +102,7 @@ class Builder:
         return self.pure(f"select {condition}, {yes}, {no}", yes.element, yes.width)
 
     def splat(self, scalar: Vec, width: int) -> Vec:
-        if width == 1 or not scalar.name.startswith("%"):
+        if width == 1 or scalar.is_constant:
             return splat_constant(scalar.name, scalar.element, width)
         kind = vector_type(scalar.element, width)
         first = self.pure(f"insertelement {kind} poison, {scalar}, i32 0", scalar.element, width)
@@ -131,7 +141,7 @@ class Builder:
         """Returns the message from the function where `condition` is false, unless it was checked before."""
         if (check := f"checked {condition}") in self._known:
             return
-        self._known[check], data = condition.name, message().encode() + b"\0"
+        self._known[check], data = condition, message().encode() + b"\0"
         name = f"message{hashlib.sha256(data).hexdigest()}"
         text = "\\" + data.hex("\\")
         self.globals[name] = f'@{name} = private constant [{len(data)} x i8] c"{text}"'

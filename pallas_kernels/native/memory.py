@@ -19,7 +19,6 @@ from pallas_kernels.native import values
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import Builder, Vec, mangled, splat_constant, vector_constant, vector_type
 from pallas_kernels.native.values import BOOL, Value
-from pallas_kernels.planning.device import CACHE_LINE
 from pallas_kernels.problems.geometry import MAX_AXIS
 
 _TRUE = Vec("true", "i1")
@@ -72,6 +71,11 @@ class Ref:
     @property
     def shape(self) -> tuple[int, ...]:
         return tuple(extent.length for extent in self.extents if extent.length is not None)
+
+    @property
+    def origin(self) -> Affine:
+        """Where it starts in its array, in elements."""
+        return sum((extent.start * extent.stride for extent in self.extents), Affine())
 
     def block(self, selections: Sequence[Selection]) -> Ref:
         """A block of a whole array, guarded on each axis where it cannot be proved to lie inside."""
@@ -144,8 +148,7 @@ def _runs(builder: Builder, ref: Ref) -> tuple[list[_Run], Extent | None]:
     if last is None or last.stride * last.step != 1 or last.length == 1:
         last, widths = None, [1]
     across = [extent for extent in ref.extents if extent is not last]
-    origin = sum((extent.start * extent.stride for extent in ref.extents), Affine())
-    runs = []
+    origin, runs = ref.origin, []
     for position in itertools.product(
         *(range(1 if extent.length is None else extent.length) for extent in across)
     ):
@@ -251,15 +254,6 @@ def load(builder: Builder, ref: Ref) -> Value:
     if not ref.shape or parts[0].width > 1:
         return values.from_vectors(builder, ref.dtype, ref.shape, parts)
     return values.from_pieces(ref.dtype, ref.shape, parts)
-
-
-def prefetch(builder: Builder, ref: Ref) -> None:
-    """Asks for each cache line, into L2. A prefetch cannot fault, so it needs no guard."""
-    hints = [Vec(str(hint), "i32") for hint in (0, 2, 1)]  # To read, of middling locality, data.
-    for run in _runs(builder, ref)[0]:
-        for first in range(0, sum(run.widths), CACHE_LINE // ref.dtype.itemsize):
-            address = (run.offset + first).offset(builder, ref.pointer, _stored_type(ref.dtype))
-            builder.do(builder.call("llvm.prefetch.p0", "void", address, *hints))
 
 
 def store(builder: Builder, ref: Ref, value: Value) -> None:

@@ -4,6 +4,7 @@ A program is one point of the parallel grid axes; it loops over the sequential o
 `handler`, which takes XLA's call frame and hands the programs to the runtime's `launch`.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from pallas_kernels.native.values import I32, Value
 from pallas_kernels.planning.device import CACHE_LINE
 from pallas_kernels.problems.arrays import Shaped
 from pallas_kernels.problems.geometry import round_up
+from pallas_kernels.support import jaxprs
 
 # Roughly, on Zen 3: what waking a worker costs, and what one core computes and moves in a cycle.
 _CYCLES_WORTH_A_WORKER = 47_000
@@ -70,8 +72,12 @@ def module(call: Parameters, semantics: Sequence[str], options: Options) -> str:
     slots = [entry.pure(f"getelementptr ptr, ptr %buffers, i64 {i}", "ptr") for i in range(len(arrays))]
     arguments = [entry.effect(f"load ptr, {slot}", "ptr") for slot in slots]
     arguments += [entry.pure(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr") for start in starts[:-1]]
-    index = _shuffled(entry, programs) if checked else Vec("%index", "i64")
-    error = entry.effect(f"call ptr @body({', '.join(map(str, [*arguments, index]))})", "ptr")
+    index, previous = Vec("%index", "i64"), Vec("%previous", "i64")
+    if checked:
+        is_kept = _poison_scratch(entry, call, previous, starts[-1])
+        index = _shuffled(entry, index, programs)
+        previous = entry.select(is_kept, _shuffled(entry, previous, programs), Vec("-1", "i64"))
+    error = entry.effect(f"call ptr @body({', '.join(map(str, [*arguments, index, previous]))})", "ptr")
     entry.do(f"ret {error}")
 
     cost = call["cost_estimate"] or pl.CostEstimate(0, 0, sum(map(_bytes, arrays)))
@@ -82,13 +88,13 @@ def module(call: Parameters, semantics: Sequence[str], options: Options) -> str:
     attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
     return "\n".join(
         [
-            *builder.globals.values(),
+            *(builder.globals | entry.globals).values(),
             "declare ptr @launch(ptr, ptr, i64, i64, i64, i1)",
-            f"define internal ptr @body({parameters}, i64 %index)",
+            f"define internal ptr @body({parameters}, i64 %index, i64 %previous)",
             f"    noinline {attributes} {{",
             *builder.lines,
             "}",
-            "define internal ptr @program(ptr %buffers, ptr %scratch, i64 %index) nounwind {",
+            "define internal ptr @program(ptr %buffers, ptr %scratch, i64 %index, i64 %previous) nounwind {",
             *entry.lines,
             "}",
             "define ptr @handler(ptr %frame) nounwind {",
@@ -117,10 +123,20 @@ def _check_supported(call: Parameters, semantics: Sequence[str]) -> None:
             raise CompileError(f"indices are int32, so every axis must be shorter than 2^31, unlike {shape}")
 
 
-def _shuffled(builder: Builder, programs: int) -> Vec:
+def _poison_scratch(builder: Builder, call: Parameters, previous: Vec, nbytes: int) -> Vec:
+    """Fills it with NaN, and says if it was kept instead: every other time, if the kernel asks."""
+    may_keep = any(equation.primitive.name == "follows" for equation in jaxprs.walk(call["jaxpr"]))
+    is_even = builder.binary("icmp eq", builder.binary("and", previous, 1), 0)
+    is_kept = builder.binary("and", is_even, int(may_keep))
+    length = builder.select(is_kept, Vec("0", "i64"), Vec(str(nbytes), "i64"))
+    builder.do(builder.call("memset", "ptr", Vec("%scratch", "ptr"), Vec("255", "i32"), length))
+    return is_kept
+
+
+def _shuffled(builder: Builder, index: Vec, programs: int) -> Vec:
     """A permutation of the program index that runs backwards, in large steps."""
     step = next(step for step in range(programs * 5 // 8, 2 * programs + 2) if math.gcd(step, programs) == 1)
-    scaled = builder.binary("mul", builder.binary("add", Vec("%index", "i64"), 1), step)
+    scaled = builder.binary("mul", builder.binary("add", index, 1), step)
     return builder.binary("urem", scaled, max(programs, 1))
 
 
@@ -137,16 +153,35 @@ def _body(builder: Builder, call: Parameters, parallel: list[int], refs: list[Re
             index = builder.binary("udiv", index, size)
         return program_ids
 
-    outer = unravel(Vec("%index", "i64"), parallel)
+    program, previous = Vec("%index", "i64"), Vec("%previous", "i64")
+    outer, steps = unravel(program, parallel), math.prod(grid[axis] for axis in sequential)
+
+    def follows(axes: Sequence[int]) -> Vec:
+        earlier, is_same = unravel(previous, parallel), builder.binary("icmp sge", previous, 0)
+        for axis in axes:
+            ids = (program_ids[axis].parts[0] for program_ids in (earlier, outer))
+            is_same = builder.binary("and", is_same, builder.binary("icmp eq", *ids))
+        return is_same
+
+    def context_at(program_ids: dict[int, Value], index: Vec) -> translate.Context:
+        ordered = [program_ids[axis] for axis in range(len(grid))]
+        return translate.Context(builder, grid, ordered, follows, functools.partial(next_block, index))
+
+    def next_block(index: Vec, view: Ref) -> Ref:
+        """After its last step, a thread most likely runs the next program."""
+        following = builder.binary("add", index, 1)
+        ahead = builder.binary("add", program, builder.binary("udiv", following, steps))
+        context = context_at(unravel(ahead, parallel) | unravel(following, sequential), following)
+        number = [ref.pointer for ref in refs].index(view.pointer)
+        return _block(context, refs[number], blocks[number])
 
     def step(index: Vec, _: list[Vec]) -> list[Vec]:
-        program_ids = outer | unravel(index, sequential)
-        context = translate.Context(builder, grid, [program_ids[axis] for axis in range(len(grid))])
+        context = context_at(outer | unravel(index, sequential), index)
         views = [_block(context, ref, block) for ref, block in zip(refs, blocks, strict=False)]
         translate.evaluate(context, call["jaxpr"], *views, *refs[len(blocks) :])
         return []
 
-    builder.repeat(math.prod(grid[axis] for axis in sequential), [], step)
+    builder.repeat(steps, [], step)
     builder.do("ret ptr null")
 
 

@@ -1,8 +1,12 @@
 ; The run-time half of every kernel: it reads XLA's call frame and runs the programs on XLA's thread pool.
 ;
-; The caller and the workers claim programs from one counter. The caller waits only for programs that were
-; claimed, so a busy pool cannot deadlock it. A worker may start after the call has returned, so the job is
-; reference-counted, and a worker that claims nothing touches nothing else.
+; The programs are dealt out in order, one range to each seat. The caller takes the first seat, and each worker
+; the next that is free. A thread runs its own range from the front, so that its blocks are neighbours, and are
+; those that it had in the kernel before. Then it helps with the other ranges, from the back.
+;
+; A thread waits only for programs that were claimed, so a busy pool cannot deadlock it. A worker may start
+; after the call has returned, so the job is reference-counted, and a worker that claims nothing touches nothing
+; else.
 
 ; From xla/ffi/api/c_api.h.
 %Version = type { i64, ptr, i32, i32 }            ; size, extension, major, minor
@@ -13,16 +17,18 @@
 %Buffer = type { i64, ptr, i32, ptr, i64, ptr }   ; size, extension, dtype, data, rank, dims
 %Arguments = type { i64, ptr, ptr, ptr, ptr }     ; size, extension, then up to three fields
 
-; 0 references, 1 next program, 2 finished programs, 3 error, 4 program, 5 buffers, 6 programs,
-; 7 scratch bytes, 8 checked
-%Job = type { i64, i64, i64, ptr, ptr, ptr, i64, i64, i1 }
+; The programs claimed, and of them those from the back. It fills a cache line.
+%Range = type { i64, i64, [6 x i64] }
+; 0 references, 1 seats taken, 2 finished programs, 3 error, 4 program, 5 buffers, 6 programs,
+; 7 scratch bytes, 8 seats, 9 their ranges
+%Job = type { i64, i64, i64, ptr, ptr, ptr, i64, i64, i64, [0 x %Range] }
 
 @scratch_key = internal global i64 0
 @no_memory = private constant [33 x i8] c"no memory for a kernel's scratch\00"
 ; The element size of each XLA_FFI_DataType up to BF16.
 @element_bytes = private constant [17 x i8] c"\00\01\01\02\04\08\01\02\04\08\02\04\08\00\00\08\02"
 
-declare ptr @malloc(i64)
+declare ptr @calloc(i64, i64)
 declare ptr @aligned_alloc(i64, i64)
 declare void @free(ptr)
 declare ptr @memset(ptr, i32, i64)
@@ -32,6 +38,7 @@ declare i32 @pthread_key_create(ptr, ptr)
 declare ptr @pthread_getspecific(i64)
 declare i32 @pthread_setspecific(i64, ptr)
 declare i64 @llvm.smin.i64(i64, i64)
+declare i64 @llvm.smax.i64(i64, i64)
 
 define i32 @initialize() nounwind {
   %status = call i32 @pthread_key_create(ptr @scratch_key, ptr @free)
@@ -68,54 +75,85 @@ fail:
   ret ptr null
 }
 
-; Runs one program, and returns its error message or null.
-define internal ptr @run(ptr %job, i64 %index) nounwind {
+; Runs one program. `previous` is the last that this thread ran in this call, or -1.
+define internal void @run(ptr %job, i64 %index, i64 %previous) nounwind {
 entry:
   %bytes.at = getelementptr %Job, ptr %job, i32 0, i32 7
   %bytes = load i64, ptr %bytes.at
   %scratch = call ptr @thread_scratch(i64 %bytes)
   %failed = icmp eq ptr %scratch, null
-  br i1 %failed, label %fail, label %ready
+  br i1 %failed, label %report, label %ready
 ready:
-  %checked.at = getelementptr %Job, ptr %job, i32 0, i32 8
-  %checked = load i1, ptr %checked.at
-  br i1 %checked, label %poison, label %call
-poison:
-  call ptr @memset(ptr %scratch, i32 255, i64 %bytes)
-  br label %call
-call:
   %program.at = getelementptr %Job, ptr %job, i32 0, i32 4
   %program = load ptr, ptr %program.at
   %buffers.at = getelementptr %Job, ptr %job, i32 0, i32 5
   %buffers = load ptr, ptr %buffers.at
-  %error = call ptr %program(ptr %buffers, ptr %scratch, i64 %index)
-  ret ptr %error
-fail:
-  ret ptr @no_memory
+  %error = call ptr %program(ptr %buffers, ptr %scratch, i64 %index, i64 %previous)
+  %good = icmp eq ptr %error, null
+  br i1 %good, label %exit, label %report
+report:
+  %message = phi ptr [@no_memory, %entry], [%error, %ready]
+  %error.at = getelementptr %Job, ptr %job, i32 0, i32 3
+  store atomic ptr %message, ptr %error.at monotonic, align 8
+  br label %exit
+exit:
+  ret void
 }
 
-define internal void @drain(ptr %job) nounwind {
+; Runs what is left of a seat's range, and returns the last program that this thread has run.
+define internal i64 @drain_range(ptr %job, i64 %seat, i1 %own, i64 %earlier) nounwind {
 entry:
-  %next.at = getelementptr %Job, ptr %job, i32 0, i32 1
-  %finished.at = getelementptr %Job, ptr %job, i32 0, i32 2
-  %error.at = getelementptr %Job, ptr %job, i32 0, i32 3
   %programs.at = getelementptr %Job, ptr %job, i32 0, i32 6
   %programs = load i64, ptr %programs.at
+  %seats.at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %seats = load i64, ptr %seats.at
+  %start.scaled = mul i64 %programs, %seat
+  %end.scaled = add i64 %start.scaled, %programs
+  %start = udiv i64 %start.scaled, %seats
+  %end = udiv i64 %end.scaled, %seats
+  %length = sub i64 %end, %start
+  %last = sub i64 %end, 1
+  %claimed.at = getelementptr %Job, ptr %job, i32 0, i32 9, i64 %seat, i32 0
+  %taken.at = getelementptr %Job, ptr %job, i32 0, i32 9, i64 %seat, i32 1
   br label %claim
 claim:
-  %index = atomicrmw add ptr %next.at, i64 1 monotonic
-  %claimed = icmp slt i64 %index, %programs
-  br i1 %claimed, label %work, label %exit
+  %done = phi i64 [0, %entry], [%more, %work]
+  %previous = phi i64 [%earlier, %entry], [%index, %work]
+  %claimed = atomicrmw add ptr %claimed.at, i64 1 monotonic
+  %any = icmp slt i64 %claimed, %length
+  br i1 %any, label %choose, label %exit
+choose:
+  %front = add i64 %start, %done
+  br i1 %own, label %work, label %take
+take:
+  %taken = atomicrmw add ptr %taken.at, i64 1 monotonic
+  %back = sub i64 %last, %taken
+  br label %work
 work:
-  %error = call ptr @run(ptr %job, i64 %index)
-  %good = icmp eq ptr %error, null
-  br i1 %good, label %finish, label %report
-report:
-  store atomic ptr %error, ptr %error.at monotonic, align 8
-  br label %finish
-finish:
-  atomicrmw add ptr %finished.at, i64 1 release
+  %index = phi i64 [%front, %choose], [%back, %take]
+  call void @run(ptr %job, i64 %index, i64 %previous)
+  %more = add i64 %done, 1
   br label %claim
+exit:
+  %finished.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  atomicrmw add ptr %finished.at, i64 %done release
+  ret i64 %previous
+}
+
+define internal void @drain(ptr %job, i64 %own) nounwind {
+entry:
+  %seats.at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %seats = load i64, ptr %seats.at
+  br label %range
+range:
+  %seat = phi i64 [%own, %entry], [%next, %range]
+  %earlier = phi i64 [-1, %entry], [%previous, %range]
+  %is.own = icmp eq i64 %seat, %own
+  %previous = call i64 @drain_range(ptr %job, i64 %seat, i1 %is.own, i64 %earlier)
+  %following = add i64 %seat, 1
+  %next = urem i64 %following, %seats
+  %round = icmp eq i64 %next, %own
+  br i1 %round, label %exit, label %range
 exit:
   ret void
 }
@@ -132,8 +170,30 @@ exit:
   ret void
 }
 
+; Returns once every program has finished.
+define internal void @wait(ptr %job) nounwind {
+entry:
+  %finished.at = getelementptr %Job, ptr %job, i32 0, i32 2
+  %programs.at = getelementptr %Job, ptr %job, i32 0, i32 6
+  %programs = load i64, ptr %programs.at
+  br label %check
+check:
+  %finished = load atomic i64, ptr %finished.at acquire, align 8
+  %complete = icmp eq i64 %finished, %programs
+  br i1 %complete, label %exit, label %yield
+yield:
+  call i32 @sched_yield()
+  br label %check
+exit:
+  ret void
+}
+
+; It waits like the caller. Back in the pool it would soon sleep, and be late for the next kernel.
 define internal void @worker(ptr %job) nounwind {
-  call void @drain(ptr %job)
+  %taken.at = getelementptr %Job, ptr %job, i32 0, i32 1
+  %seat = atomicrmw add ptr %taken.at, i64 1 monotonic
+  call void @drain(ptr %job, i64 %seat)
+  call void @wait(ptr %job)
   call void @release(ptr %job)
   ret void
 }
@@ -159,25 +219,48 @@ define internal ptr @internal_error(ptr %frame, ptr %message) nounwind {
   ret ptr %error
 }
 
-; Offers the job to the pool, for up to `workers` threads with the caller. Without a pool the caller works alone.
-define internal void @offer(ptr %frame, ptr %job, i64 %workers) nounwind {
-entry:
-  %threads.at = alloca i64
+define internal ptr @context(ptr %frame) nounwind {
   %context.at = getelementptr %Frame, ptr %frame, i32 0, i32 3
   %context = load ptr, ptr %context.at
-  %alone = icmp sle i64 %workers, 1
-  br i1 %alone, label %exit, label %ask
+  ret ptr %context
+}
+
+define internal void @discard(ptr %frame, ptr %error) nounwind {
+  call ptr @api(ptr %frame, i32 2, i64 24, ptr %error, ptr null, ptr null)
+  ret void
+}
+
+; One for each thread of the pool, up to `workers`. Without a pool the caller works alone.
+define internal i64 @seats(ptr %frame, i64 %workers) nounwind {
+entry:
+  %threads.at = alloca i64
+  %single = icmp sle i64 %workers, 1
+  br i1 %single, label %alone, label %ask
 ask:
+  %context = call ptr @context(ptr %frame)
   %no.pool = call ptr @api(ptr %frame, i32 12, i64 32, ptr %context, ptr %threads.at, ptr null)
   %pool = icmp eq ptr %no.pool, null
-  br i1 %pool, label %count, label %discard
+  br i1 %pool, label %count, label %refused
 count:
   %threads = load i64, ptr %threads.at
   %wanted = call i64 @llvm.smin.i64(i64 %threads, i64 %workers)
+  %seats = call i64 @llvm.smax.i64(i64 %wanted, i64 1)
+  ret i64 %seats
+refused:
+  call void @discard(ptr %frame, ptr %no.pool)
+  br label %alone
+alone:
+  ret i64 1
+}
+
+; Asks the pool for a worker for each seat but the caller's. The range of one that never comes is run by the others.
+define internal void @offer(ptr %frame, ptr %job, i64 %seats) nounwind {
+entry:
+  %context = call ptr @context(ptr %frame)
   br label %head
 head:
-  %started = phi i64 [1, %count], [%more, %schedule]
-  %short = icmp slt i64 %started, %wanted
+  %started = phi i64 [1, %entry], [%more, %schedule]
+  %short = icmp slt i64 %started, %seats
   br i1 %short, label %schedule, label %exit
 schedule:
   atomicrmw add ptr %job, i64 1 monotonic
@@ -187,10 +270,7 @@ schedule:
   br i1 %taken, label %head, label %refused
 refused:
   call void @release(ptr %job)
-  br label %discard
-discard:
-  %error = phi ptr [%no.pool, %ask], [%refusal, %refused]
-  call ptr @api(ptr %frame, i32 2, i64 24, ptr %error, ptr null, ptr null)
+  call void @discard(ptr %frame, ptr %refusal)
   br label %exit
 exit:
   ret void
@@ -274,7 +354,10 @@ exit:
 
 define ptr @launch(ptr %frame, ptr %program, i64 %programs, i64 %workers, i64 %scratch, i1 %checked) nounwind {
 entry:
-  %job = call ptr @malloc(i64 72)
+  %seats = call i64 @seats(ptr %frame, i64 %workers)
+  %job.end = getelementptr %Job, ptr null, i32 0, i32 9, i64 %seats
+  %job.bytes = ptrtoint ptr %job.end to i64
+  %job = call ptr @calloc(i64 1, i64 %job.bytes)
   %failed = icmp eq ptr %job, null
   br i1 %failed, label %fail, label %start
 start:
@@ -288,32 +371,24 @@ start:
   %results = getelementptr ptr, ptr %buffers, i64 %input.count
   call void @collect(%List %inputs, ptr %buffers, i1 false, i1 false)
   call void @collect(%List %outputs, ptr %results, i1 true, i1 %checked)
-  %job.4 = insertvalue %Job { i64 1, i64 0, i64 0, ptr null, ptr null, ptr null, i64 0, i64 0, i1 0 },
-      ptr %program, 4
+  %job.0 = insertvalue %Job zeroinitializer, i64 1, 0
+  %job.1 = insertvalue %Job %job.0, i64 1, 1
+  %job.4 = insertvalue %Job %job.1, ptr %program, 4
   %job.5 = insertvalue %Job %job.4, ptr %buffers, 5
   %job.6 = insertvalue %Job %job.5, i64 %programs, 6
   %job.7 = insertvalue %Job %job.6, i64 %scratch, 7
-  %job.8 = insertvalue %Job %job.7, i1 %checked, 8
+  %job.8 = insertvalue %Job %job.7, i64 %seats, 8
   store %Job %job.8, ptr %job
-  call void @offer(ptr %frame, ptr %job, i64 %workers)
-  call void @drain(ptr %job)
-  %finished.at = getelementptr %Job, ptr %job, i32 0, i32 2
-  br label %wait
-wait:
-  %finished = load atomic i64, ptr %finished.at acquire, align 8
-  %complete = icmp eq i64 %finished, %programs
-  br i1 %complete, label %finish, label %yield
-yield:
-  call i32 @sched_yield()
-  br label %wait
-finish:
+  call void @offer(ptr %frame, ptr %job, i64 %seats)
+  call void @drain(ptr %job, i64 0)
+  call void @wait(ptr %job)
   %error.at = getelementptr %Job, ptr %job, i32 0, i32 3
   %reported = load atomic ptr, ptr %error.at monotonic, align 8
   call void @release(ptr %job)
   %good = icmp eq ptr %reported, null
   br i1 %good, label %succeed, label %fail
 fail:
-  %message = phi ptr [@no_memory, %entry], [%reported, %finish]
+  %message = phi ptr [@no_memory, %entry], [%reported, %start]
   %error = call ptr @internal_error(ptr %frame, ptr %message)
   ret ptr %error
 succeed:

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jax.extend import core
 
 from pallas_kernels.errors import CompileError
-from pallas_kernels.native import affine, composites, dots, elementwise, memory, values
+from pallas_kernels.native import affine, composites, dots, elementwise, memory, prefetching, values
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import Builder, Vec
 from pallas_kernels.native.memory import Ref, Selection
@@ -26,9 +26,13 @@ from pallas_kernels.support.jaxprs import Equation, Jaxpr
 
 @dataclasses.dataclass(frozen=True)
 class Context:
+    """`follows` and `next_block` answer the hints of those names, for some axes and for a ref."""
+
     builder: Builder
     grid: tuple[int, ...]
     program_ids: Sequence[Value]
+    follows: Callable[[Sequence[int]], Vec]
+    next_block: Callable[[Ref], Ref]
 
 
 Rule = Callable[..., Value | list[Value]]  # (context, equation, *operands)
@@ -321,14 +325,32 @@ def _get(context: Context, equation: Equation, ref: Ref, *leaves: Value) -> Valu
     return dataclasses.replace(memory.load(context.builder, view), read_from=view)
 
 
+def _source(read: Value) -> Ref:
+    """LLVM removes the load itself, since nothing uses it."""
+    if not isinstance(read.read_from, Ref):
+        raise CompileError("only a value that was just read from a ref can be prefetched")
+    return read.read_from
+
+
 @_rule("prefetch")
 def _prefetch(context: Context, equation: Equation, anchor: Value, *reads: Value) -> Value:
-    """LLVM removes the loads themselves, since nothing uses them."""
     for read in reads:
-        if not isinstance(read.read_from, Ref):
-            raise CompileError("only a value that was just read from a ref can be prefetched")
-        memory.prefetch(context.builder, read.read_from)
+        prefetching.whole(context.builder, _source(read))
     return anchor
+
+
+@_rule("prefetch_next")
+def _prefetch_next(context: Context, equation: Equation, anchor: Value, share: Value, *reads: Value) -> Value:
+    number = share.index(context.builder).emit(context.builder)
+    for read in reads:
+        block = context.next_block(_source(read))
+        prefetching.share(context.builder, block, number, equation.params["shares"])
+    return anchor
+
+
+@_rule("follows")
+def _follows(context: Context, equation: Equation) -> Value:
+    return Value(BOOL, (), [context.follows(equation.params["axes"])])
 
 
 @_rule("swap", "addupdate")

@@ -29,6 +29,7 @@ _SLOTS = 256  # A place is `part * _SLOTS + lane`.
 Lane = tuple[Vec, int]
 
 
+@functools.cache
 def element_type(dtype: np.dtype) -> str:
     """The LLVM type of one element. Half types travel as their bits, for which LLVM never calls a library."""
     named = {BOOL: "i1", BF16: "i16", F16: "i16", F32: "float", F64: "double"}
@@ -135,11 +136,18 @@ def from_vectors(builder: Builder, dtype: np.dtype, shape: tuple[int, ...], part
     return Value(dtype, shape, parts, affine=Affine.unknown(builder, parts[0]) if is_index else None)
 
 
+@functools.lru_cache(maxsize=1024)
+def _scalar(content: bytes, dtype: np.dtype) -> Value:
+    number = np.frombuffer(content, dtype)[0]
+    # Under x64 the literal in an index map is an int64.
+    return Value(
+        dtype, (), [filled(number, dtype)], affine=Affine(int(number)) if dtype.kind == "i" else None
+    )
+
+
 def constant(builder: Builder, array: np.ndarray) -> Value:
     if not array.shape:
-        # Under x64 the literal in an index map is an int64.
-        affine = Affine(int(array)) if array.dtype.kind == "i" else None
-        return Value(array.dtype, (), [filled(array, array.dtype)], affine=affine)
+        return _scalar(array.tobytes(), array.dtype)
     widths = vector_widths(array.shape, builder.lanes)
     texts = iter([literal(number, array.dtype) for number in array.ravel()])
     parts = [

@@ -99,6 +99,42 @@ def test_edges_touch_nothing_past_the_buffer():
     np.testing.assert_array_equal(result[5 : 5 + x.size], 2 * x)
 
 
+def test_scratch_is_as_the_program_before_left_it():
+    def kernel(x_ref, out_ref, was_kept_ref, row_ref):
+        is_kept = native.follows((0,))
+
+        @pl.when(~is_kept)
+        def _():
+            row_ref[...] = x_ref[...]
+
+        out_ref[...], was_kept_ref[...] = row_ref[...], jnp.full(8, is_kept)
+
+    x, spec = random((5, 8)), pl.BlockSpec((None, None, 8), lambda i, j: (i, j, 0))
+    call = {
+        "grid": (5, 40),
+        "in_specs": [pl.BlockSpec((None, 8), lambda i, j: (i, 0))],
+        "out_specs": [spec, spec],
+        "out_shape": [like((5, 40, 8)), like((5, 40, 8), bool)],
+        "scratch_shapes": [scratch((8,))],
+    }
+    for checked in (True, False):
+        with native.configure(checked=checked):
+            rows, was_kept = run(kernel, x, **call)
+        np.testing.assert_array_equal(rows, np.broadcast_to(x[:, None], rows.shape))
+    assert was_kept[:, 1:].all() and not was_kept[:, 0].any()  # So little work takes one thread.
+    assert not pl.pallas_call(kernel, interpret=True, **call)(x)[1].any()
+
+
+def test_prefetching_the_next_block_changes_nothing():
+    def kernel(x_ref, out_ref):
+        for row in range(3):
+            out_ref[row] = native.prefetch_next(x_ref[row], np.int32(row), 3, x_ref[0, 0])
+
+    call = tiled((7, 100), (3, 64))
+    agree(kernel, random((7, 100)), **call)
+    assert lower(kernel, like((7, 100)), **call).ir.count("call void @llvm.prefetch") == 3 * 4
+
+
 def test_squeezed_strided_and_nested_views():
     def kernel(x_ref, out_ref):
         row = pl.program_id(0)
