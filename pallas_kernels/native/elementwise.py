@@ -97,6 +97,8 @@ def _extreme(name: str) -> Rule:
     def rule(builder: Builder, dtype: np.dtype, x: Vec, y: Vec) -> Vec:
         if not is_float(dtype):
             return builder.intrinsic(("s" if dtype.kind == "i" else "u") + name, x, y)
+        if x.is_constant:  # LLVM drops the test for a NaN in a constant `y`.
+            x, y = y, x
         chosen = builder.select(builder.binary("fcmp ogt" if name == "max" else "fcmp olt", y, x), y, x)
         return builder.select(builder.binary("fcmp uno", y, y), y, chosen)
 

@@ -38,34 +38,50 @@ def polynomial(x: jax.Array, coefficients: Sequence[float | jax.Array]) -> jax.A
     return cast(jax.Array, total)
 
 
-def _exponential(x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """`exp(x) = (1 + fraction) * first * second`. Two powers of two reach overflow and underflow."""
+def _reduced(x: jax.Array, lowest: int, highest: int) -> tuple[jax.Array, jax.Array]:
+    """`exp(x) = (1 + fraction) * 2**doublings`, with the doublings kept within these two.
+
+    They come as an integer whose low bits hold them as a float's exponent does.
+    """
     info = jnp.finfo(x.dtype)
-    limit, magic = (info.maxexp + 30) * math.log(2), 1.5 * 2.0**info.nmant
-    x = jnp.clip(x, -limit, limit)
-    # Adding `magic` rounds to an integer, and leaves it in the low bits.
+    x = jnp.clip(x, lowest * math.log(2), highest * math.log(2))
+    magic = 1.5 * 2.0**info.nmant + (info.maxexp - 1)  # Adding it rounds to an integer.
     shifted = x * math.log2(math.e) + magic
     doublings = shifted - magic
     rest = x - doublings * _LN2_HIGH - doublings * _LN2_LOW
     series = [1 / math.factorial(i) for i in range(2, 14 if _is_double(x) else 8)]
-    fraction = rest + rest * rest * polynomial(rest, series)
-    exponent = _bits(shifted) - _bits(jnp.full_like(x, magic))
-    halves = exponent >> 1, exponent - (exponent >> 1)
-    first, second = (
-        lax.bitcast_convert_type((half + (info.maxexp - 1)) << info.nmant, x.dtype) for half in halves
-    )
-    return fraction, first, second
+    return rest + rest * rest * polynomial(rest, series), _bits(shifted)
+
+
+def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
+    return lax.bitcast_convert_type(exponent << jnp.finfo(dtype).nmant, dtype)
 
 
 def exp(x: jax.Array) -> jax.Array:
-    fraction, first, second = _exponential(x)
+    """Two powers of two reach overflow and underflow."""
+    limit = jnp.finfo(x.dtype).maxexp
+    fraction, exponent = _reduced(x, -limit - 2, limit + 2)
+    half = (exponent + (limit - 1)) >> 1
+    first, second = (_power_of_two(part, x.dtype) for part in (half, exponent + (limit - 1) - half))
     return (1 + fraction) * first * second
+
+
+def _exponential(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`exp(x) = (1 + fraction) * power`, which may become 0 or infinite up to a factor of 2 early."""
+    limit = jnp.finfo(x.dtype).maxexp
+    fraction, exponent = _reduced(x, 1 - limit, limit)
+    return fraction, _power_of_two(exponent, x.dtype)
+
+
+def _quick_exp(x: jax.Array) -> jax.Array:
+    fraction, power = _exponential(x)
+    return (1 + fraction) * power
 
 
 def _small_expm1(x: jax.Array) -> jax.Array:
     """For an `x` up to `_ONE_IS_LOST`."""
-    fraction, first, second = _exponential(x)
-    return fraction * (first * second) + (first * second - 1)
+    fraction, power = _exponential(x)
+    return fraction * power + (power - 1)
 
 
 def expm1(x: jax.Array) -> jax.Array:
@@ -78,7 +94,7 @@ def tanh(x: jax.Array) -> jax.Array:
 
 
 def logistic(x: jax.Array) -> jax.Array:
-    return 1 / (1 + exp(-x))
+    return 1 / (1 + _quick_exp(-x))
 
 
 def log(x: jax.Array) -> jax.Array:
@@ -119,7 +135,8 @@ def _erfc_fit(largest: float, degree: int) -> tuple[float, list[float]]:
 def erfc(x: jax.Array) -> jax.Array:
     least, coefficients = _erfc_fit(*((26.0, 24) if _is_double(x) else (10.0, 10)))
     squashed = 2 / (2 + abs(x))
-    tail = squashed * polynomial((2 * squashed - (1 + least)) * (1 / (1 - least)), coefficients) * exp(-x * x)
+    centred = squashed * (2 / (1 - least)) - (1 + least) / (1 - least)
+    tail = squashed * polynomial(centred, coefficients) * _quick_exp(-x * x)
     return jnp.where(x < 0, 2 - tail, tail)
 
 
