@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Sequence
 from typing import Literal, get_args
 
+import numpy as np
+
 from pallas_kernels.errors import require
 
 Order = Literal["row_major", "column_major", "unpacked"]
@@ -16,7 +18,7 @@ Loading = Literal["cyclic", "tilewise"]
 def _use_python_ints(frozen: object) -> None:
     """NumPy's integers would overflow, and Pallas takes them for sizes known only at run time."""
     for name, value in vars(frozen).items():
-        if isinstance(value, numbers.Integral) and not isinstance(value, int):
+        if isinstance(value, np.integer):
             object.__setattr__(frozen, name, int(value))
 
 

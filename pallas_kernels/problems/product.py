@@ -1,6 +1,7 @@
 """Matmul, and every pass of a convolution, as one product."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
@@ -134,13 +135,13 @@ class Product:
         sums_rows = self.slot == "y" and self.form.transpose_x and not self.form.transpose_w
         return self.slot == "w" or (is_one_matrix and sums_rows)
 
-    @property
+    @functools.cached_property
     def accumulator(self) -> np.dtype:
         """The dtype of the sums. Integer factors are summed as integers, whatever the bias and the result."""
         summed = dtypes.accumulator(*(factor.dtype for factor in self.factors))
         return self.finishing if dtypes.is_inexact(summed) else summed
 
-    @property
+    @functools.cached_property
     def finishing(self) -> np.dtype:
         """The dtype that the bias is added in, and that the epilogue sees."""
         dtype = dtypes.accumulator(*(array.dtype for array in (*self.factors, self.bias) if array))

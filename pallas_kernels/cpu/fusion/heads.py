@@ -53,6 +53,11 @@ class _Computed:
     terms: Sequence[Ref]
     varies: Sequence[Sequence[bool]]
 
+    @property
+    def arrays(self) -> list[Ref]:
+        """The terms that are not broadcast."""
+        return [ref for ref, term in zip(self.terms, self.sweep.terms, strict=True) if term.spread.is_whole]
+
     def __getitem__(self, entries: Indexer) -> jax.Array:
         lengths = {axis: int(entry.size) for axis, entry in enumerate(entries) if isinstance(entry, Slice)}
         shape = tuple(lengths.values())

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from pallas_kernels.cpu.matmul import grid
 from pallas_kernels.cpu.matmul.stages import Stage
 from pallas_kernels.cpu.matmul.tiling import Tiling
-from pallas_kernels.cpu.speeds import MEMORY_BYTES_PER_CYCLE, OPERATIONS_PER_CYCLE, WAKE_CYCLES
+from pallas_kernels.cpu.speeds import OPERATIONS_PER_CYCLE, WAKE_CYCLES
+from pallas_kernels.native.hints import LINES_PER_SHARE
 from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.problems.contraction import Dims, axes_of
 from pallas_kernels.problems.geometry import cdiv
@@ -20,74 +21,104 @@ _LOADS_PER_CYCLE = 2
 _INSTRUCTIONS_PER_CYCLE = 5
 _POINTER_REGISTERS = 7  # Those that the loops leave free. Each further row's address is reloaded.
 
-# The rest were fitted to timings on Zen 3.
+# The rest were fitted to the times of kernels inside whole models, on Zen 3.
 
 # One step of the micro-kernel.
 _FMA_LATENCY = 4.2
-_PER_LOAD = 0.04  # Of two partitions that both keep the FMAs busy, that with fewer loads is a little faster.
+_PER_LOAD = 0.05  # Of two partitions that both keep the FMAs busy, that with fewer loads is a little faster.
 _LOADS_PER_GUARD = 3  # For each overhanging dimension of an unpacked operand.
 _DEQUANTIZING = 2  # A vector.
 _CONVERTING = _SCALING = 0.5  # A vector.
 _L2_BYTES_PER_CYCLE = 20
-_L2_BYTES_PER_STALL = 400  # Even below that rate, the loads are now and then late.
+_L2_BYTES_PER_STALL = 200  # Even below that rate, the loads are now and then late.
 _L3_BYTES_PER_STALL = 50
 _L1_MISS = 0.5
 
 # Round the loops along k.
-_LOOP_ENTRY = 6
+_LOOP_ENTRY = 4
 _UNROLLED_LOOP_SHARE = 0.3  # Of that, where the loop is unrolled whole.
-_PARTITION_END = 12
-_PER_ROW_WRITTEN = 2
-_PER_TILE_WRITTEN = 1.5
+_PARTITION_END = 8
+_PER_ROW_WRITTEN = 1.5
+_PER_TILE_WRITTEN = 0.8
 _PER_TILE_TURNED = 2  # Where vectors do not run along n, they are summed or transposed first.
-_PER_TILE_CARRIED_BEYOND_L2 = 3
+_PER_TILE_CARRIED_BEYOND_L2 = 2
 _PER_AXIS_OF_REGULAR_ROWS = 4
 _PER_AXIS_AND_ROW = 3
-_REFETCHED_BYTES_PER_CYCLE = 16
-_BLOCK_ENTRY = 300
+_REFETCHED_BYTES_PER_CYCLE = 8
+_BLOCK_ENTRY = 200
 
-# Memory.
+# Reading a block.
+_READ_BYTES_PER_CYCLE = 20  # Within a run, most of the wait for memory passes while other work is done.
 _RUN_START = 40  # Until the hardware prefetcher has found a new run.
-_WRITE_START = 200  # Scattered writes also fault fresh pages in long before they fill them.
 _STREAMS = 8  # The runs that the prefetcher follows at once.
 _DOUBLINGS_TO_CROWD = 3  # With so many doublings of the streams, it follows none...
-_PER_CROWDED_ELEMENT = 0.5  # ...and each element costs this.
+_PER_CROWDED_ELEMENT = 0.6  # ...and each element costs this.
 _UNPACKED_ONCE_SHARE = 0.8  # Reading in place overlaps the multiplying...
-_UNPACKED_AGAIN_SHARE = 2  # ...but costs more than packing if other partitions read the same again.
-_PER_CHUNK = 2
-_PER_VECTOR_TRANSPOSED = 3
+_UNPACKED_AGAIN_SHARE = 3  # ...but costs more than packing if other partitions read the same again.
+_USABLE_SHARE_OF_L2 = 0.6  # Lines are evicted well before it is full.
+_HIDDEN_SHARE = 0.75  # Of the time to fetch a block, if it was prefetched and is still there.
+_PER_SHARE = 4  # Of a prefetched block, for finding its addresses.
+_PER_LINE_AND_BURST = 0.1  # Each prefetched line waits for those that were asked for along with it.
+
+# Packing it.
+_PER_CHUNK = 1.5
+_PER_VECTOR_COPIED, _PER_VECTOR_TRANSPOSED = 0.7, 2
+_PER_VECTOR_BEYOND_L1, _PER_VECTOR_BEYOND_L2 = 0.7, 4.5
 _COMFORTABLE_SCRATCH_BYTES = 2 << 20  # Beyond this, the work grows with the square of the scratch.
 
+# Writing.
+_WRITTEN_BYTES_PER_CYCLE = 3  # Each line is fetched first, and a fresh page is zeroed.
+_WRITE_START = 50  # For each run.
+_PER_VECTOR_SWEPT_BEYOND_L2 = 3
+_PER_COLUMN_SWEPT = 1  # In each block, for the tail's terms and folds.
+_PASSES_PER_SPLIT = 0.8  # Partial sums stay in cache, so writing and reading one costs less than the result.
+_SECOND_KERNEL = 20_000
+
 # A core that is held up costs this share of one program's time.
-_STRAGGLER_SHARE = 0.25
+_STRAGGLER_SHARE = 0.1
 
 
 def cycles(tiling: Tiling, device: Cpu, splits: Iterable[int]) -> dict[int, float]:
     """For each of these values of `split_k`."""
-    axes = tiling.contraction
+    axes, tail = tiling.contraction, tiling.problem.burden(tiling.problem.slot)
     phases = math.prod(min(window.stride, window.size) for window in axes.phases.values())
     rows, _, panels = tiling.partitions
-    reading = (
-        _reading(tiling, tiling.lhs, uses=panels) + _reading(tiling, tiling.rhs, uses=rows) + _BLOCK_ENTRY
-    )
-    work = phases * (multiplying(tiling, device) + tiling.count(tuple(axes.sizes)) * reading)
+    blocks, points = tiling.count(tiling.outer_axes), phases * tiling.count(tuple(axes.sizes))
+    crowding = _share_beyond(_footprint(tiling), _USABLE_SHARE_OF_L2 * device.l2)
+    work = phases * multiplying(tiling, device) + points * _BLOCK_ENTRY
+    for stage, uses in ((tiling.lhs, panels), (tiling.rhs, rows)):
+        sharers = (
+            phases if stage.holds_shifts else min(tiling.sharers(stage.view), cdiv(blocks, device.cores))
+        )
+        work += points / sharers * _reading(tiling, stage, uses, crowding, device)
     work *= max(tiling.scratch_bytes / _COMFORTABLE_SCRATCH_BYTES, 1) ** 2
-    blocks = tiling.count((*axes.batch, *axes.m, axes.n))
-    writing = tiling.problem.result.size * tiling.accumulator.itemsize / MEMORY_BYTES_PER_CYCLE
+    vectors = tiling.problem.result.size * tiling.accumulator.itemsize / device.vector_bytes
+    writing = vectors * device.vector_bytes / _WRITTEN_BYTES_PER_CYCLE
     writing += blocks * _runs_in(tiling, axes.out.dims) * _WRITE_START
-    if tail := tiling.problem.burden(tiling.problem.slot):
-        # The tail reads each block again, from L2 if that holds it with the tail's other arrays.
-        block_bytes = tiling.problem.result.nbytes / blocks * tail.arrays + tiling.scratch_bytes
-        work += writing * (tail.arrays - 1 + _share_beyond(block_bytes, device.l2))
+    if tail:
+        # The tail reads each block again, from L2 if that still holds it.
+        work += vectors * (tail.work / OPERATIONS_PER_CYCLE + _PER_VECTOR_SWEPT_BEYOND_L2 * crowding)
+        work += writing * (tail.arrays - 1) + blocks * tiling.blocks[axes.n] * _PER_COLUMN_SWEPT
 
     def with_splits(count: int) -> float:
         """Partial sums are written and read again, by a second kernel."""
-        passes = 2 * (count + bool(tail)) if count > 1 else 1
+        passes = 1 + _PASSES_PER_SPLIT * (count + bool(tail)) * (count > 1)
         total, programs = work + writing * passes, blocks * count
         rounds = cdiv(programs, device.cores) + (_STRAGGLER_SHARE if device.cores > 1 else 0)
-        return min(total / programs * rounds + WAKE_CYCLES, total) + (WAKE_CYCLES if count > 1 else 0)
+        return min(total / programs * rounds + WAKE_CYCLES, total) + (_SECOND_KERNEL if count > 1 else 0)
 
     return {count: with_splits(count) for count in sorted(splits)}
+
+
+def _footprint(tiling: Tiling) -> int:
+    """The bytes that go through the caches for one block."""
+    stages = (tiling.lhs, tiling.rhs)
+    lines = sum(tiling.lines(stage) for stage in stages if tiling.sharers(stage.view) == 1)
+    if tiling.steps > 1:
+        return tiling.scratch_bytes + lines * CACHE_LINE
+    tail = tiling.problem.burden(tiling.problem.slot)
+    result = tiling.problem.result.nbytes // tiling.count(tiling.outer_axes)
+    return tiling.scratch_bytes + lines * CACHE_LINE + result * (tail.arrays if tail else 1)
 
 
 def multiplying(tiling: Tiling, device: Cpu) -> float:
@@ -190,18 +221,25 @@ def _runs_in(tiling: Tiling, dims: Dims) -> int:
     return runs
 
 
-def _reading(tiling: Tiling, stage: Stage, uses: int) -> float:
-    """Bringing one block of an operand in, and packing it. `uses` partitions read each of its elements."""
-    if tiling.is_prepacked(stage):
-        return stage.nbytes / MEMORY_BYTES_PER_CYCLE + _RUN_START
+def _reading(tiling: Tiling, stage: Stage, uses: int, crowding: float, device: Cpu) -> float:
+    """Bringing one block of an operand in, and packing it. `uses` partitions read each of its elements.
+
+    `crowding` is the share of what a block touches that L2 cannot hold.
+    """
     summed, stored = tiling.contraction.k, stage.view.stored
     elements = math.prod(min(run.extent, cdiv(stage.dims[run.dim].size, run.step)) for run in stage.runs)
-    runs = min(_runs_in(tiling, stage.dims), elements)
+    runs = 1 if tiling.is_prepacked(stage) else min(_runs_in(tiling, stage.dims), elements)
     size = elements * (stored.quantization.bits / 8 if stored else stage.view.dtype.itemsize)
-    fetching = max(size, runs * CACHE_LINE) / MEMORY_BYTES_PER_CYCLE + runs * _RUN_START
-    if head := tiling.problem.burden(stage.view.name):
-        vectors = elements / tiling.lanes
-        fetching = fetching * max(head.arrays, 1) + vectors * head.work / OPERATIONS_PER_CYCLE
+    head = tiling.problem.burden(stage.view.name)
+    arrays = max(head.arrays, 1) if head else 1
+    fetching = arrays * (max(size, runs * CACHE_LINE) / _READ_BYTES_PER_CYCLE + runs * _RUN_START)
+    if any(stage is early for early in tiling.fetched_early):
+        shares, lines = math.prod(tiling.partitions), tiling.lines(stage)
+        asked = min(lines, arrays * shares * LINES_PER_SHARE)
+        fetching *= 1 - _HIDDEN_SHARE * asked / lines * (1 - crowding)
+        fetching += arrays * shares * _PER_SHARE + asked * asked / shares * _PER_LINE_AND_BURST
+    if tiling.is_prepacked(stage):
+        return fetching
     if not stage.is_packed:
         # Unless k is its minor axis, every k of the block is a stream of its own.
         streams = 1 if set(axes_of(stage.dims[-1:])) & set(summed) else tiling.volume(summed)
@@ -209,7 +247,10 @@ def _reading(tiling: Tiling, stage: Stage, uses: int) -> float:
         share = _UNPACKED_ONCE_SHARE if uses == 1 else _UNPACKED_AGAIN_SHARE
         return (fetching + crowded * elements * _PER_CROWDED_ELEMENT) * share
     chunks = [run.chunk for run in stage.runs if run.chunk > 1]
-    per_vector = (_PER_VECTOR_TRANSPOSED if len(chunks) > 1 else 1) + (_DEQUANTIZING if stored else 0)
+    per_vector = _PER_VECTOR_TRANSPOSED if stage.is_transposed or tiling.depth > 1 else _PER_VECTOR_COPIED
+    per_vector += (_DEQUANTIZING if stored else 0) + (head.work / OPERATIONS_PER_CYCLE if head else 0)
+    per_vector += _PER_VECTOR_BEYOND_L1 * _share_beyond(stage.nbytes, device.l1)
+    per_vector += _PER_VECTOR_BEYOND_L2 * crowding
     scattered = 0 if stage.runs[-1].chunk > 1 else math.prod(chunks)
     per_chunk = _PER_CHUNK + cdiv(math.prod(chunks), tiling.lanes) * per_vector + scattered
     return fetching + stage.size / math.prod(chunks) * per_chunk

@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from jax.experimental import pallas as pl
 
+from pallas_kernels import native
 from pallas_kernels.cpu.call import Blocked, program_id
 from pallas_kernels.cpu.matmul.stages import Stage
 from pallas_kernels.cpu.matmul.tiling import Tiling
@@ -28,7 +29,7 @@ from pallas_kernels.language.indices import (
     unravel,
 )
 from pallas_kernels.language.windows import Phase
-from pallas_kernels.problems.contraction import Dim, Dims, Terms
+from pallas_kernels.problems.contraction import Dim, Dims, Terms, View
 
 ByAxis = Mapping[str, Index]
 
@@ -37,14 +38,9 @@ def index(origin: Index, terms: Terms, position: ByAxis) -> Index:
     return sum((position[axis] * factor for axis, factor in terms), origin)
 
 
-def _outer_axes(tiling: Tiling) -> tuple[str, ...]:
-    axes = tiling.contraction
-    return (*axes.batch, *axes.m, axes.n)
-
-
 def shape(tiling: Tiling) -> tuple[int, ...]:
     phases = [min(window.stride, window.size) for window in tiling.contraction.phases.values()]
-    return (tiling.splits, *(tiling.counts[axis] for axis in _outer_axes(tiling)), *phases, tiling.steps)
+    return (tiling.splits, *(tiling.counts[axis] for axis in tiling.outer_axes), *phases, tiling.steps)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +57,7 @@ class _Coordinates:
         split, *others, step = (
             along if size > 1 else 0 for along, size in zip(along_grid, shape(tiling), strict=True)
         )
-        outer, summed = _outer_axes(tiling), tiling.contraction.k
+        outer, summed = tiling.outer_axes, tiling.contraction.k
         each, longer = divmod(tiling.count(summed), tiling.splits)
         along_k = split * each + step
         if longer:
@@ -86,6 +82,7 @@ class Point:
       split: which partial sum it adds to.
       step: its place among the blocks of that sum.
       steps: the number of those blocks. Shorter sums leave their last grid point idle.
+      is_first_phase: whether its program starts with this stride phase.
       has_terms: whether any tap falls in the block and the phase.
     """
 
@@ -95,6 +92,7 @@ class Point:
     split: Index
     step: Index
     steps: Index
+    is_first_phase: Condition
     has_terms: Condition
 
     @property
@@ -114,7 +112,17 @@ def point(tiling: Tiling) -> Point:
     each, longer = divmod(tiling.count(axes.k), tiling.splits)
     steps = each + clamp(longer - here.split, 0, 1) if longer else each
     has_terms = functools.reduce(minimum, taps.values()) > 0 if taps else True
-    return Point(starts, extents, phase.shifts, here.split, here.step, steps, has_terms)
+    return Point(
+        starts, extents, phase.shifts, here.split, here.step, steps, sum(here.phases) == 0, has_terms
+    )
+
+
+def follows_sharer(tiling: Tiling, view: View) -> Condition:
+    """Whether the program before this one in its thread had the same block of an operand."""
+    if tiling.sharers(view) == 1:
+        return False
+    own = [True, *(axis in view.axes for axis in tiling.outer_axes)]
+    return native.follows(tuple(i for i, is_own in enumerate(own) if is_own and shape(tiling)[i] > 1))
 
 
 def block_numbers(tiling: Tiling, along_grid: Sequence[jax.Array]) -> ByAxis:

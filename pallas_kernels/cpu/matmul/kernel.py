@@ -2,9 +2,10 @@
 
 for each block of the result, in parallel:
   for each stride phase, and each block along k:
-    pack the two stages
+    pack the two stages, unless they hold these blocks already
     for each partition of rows:             its slice of the left stage stays in L1
       for each batch element and panel:     the right stage streams from L2
+        prefetch a share of the next block
         for each tile along k:              the accumulators stay in registers
           the micro-kernel
         carry the sums to the next block along k, or write them out
@@ -31,8 +32,19 @@ from pallas_kernels.cpu.matmul.stages import COLUMN, PANEL, PART, WORD
 from pallas_kernels.cpu.matmul.tiling import Tiling
 from pallas_kernels.cpu.matmul.writers import Writer
 from pallas_kernels.language import loops, summation
-from pallas_kernels.language.indices import Index, Indexer, Refs, indexer, maximum, minimum, steps, unravel
+from pallas_kernels.language.indices import (
+    Index,
+    Indexer,
+    Refs,
+    indexer,
+    int32,
+    maximum,
+    minimum,
+    steps,
+    unravel,
+)
 from pallas_kernels.planning.device import NARROWEST_VECTOR
+from pallas_kernels.problems.spread import strides_of
 
 
 def call(name: str, tiling: Tiling) -> Call:
@@ -74,9 +86,20 @@ def _kernel(tiling: Tiling, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
         lhs = loaders.loader(tiling, tiling.lhs, inputs, scratch.get("lhs"), point)
         rhs = loaders.loader(tiling, tiling.rhs, inputs, scratch.get("rhs"), point)
         writer = Writer(tiling, point, inputs.get("bias"), outputs, inputs.get("upcoming", ()))
-        _Block(tiling, point, lhs, rhs, writer, scratch).run()
+        _Block(tiling, point, lhs, rhs, writer, scratch, _corners(tiling, inputs)).run()
 
     loops.when(isinstance(point.steps, int) or point.step < point.steps, run_block)
+
+
+def _corners(tiling: Tiling, inputs: Refs) -> list[jax.Array]:
+    """One element of each array whose next block is worth fetching early."""
+    early = (inputs[stage.view.name] for stage in tiling.fetched_early)
+    refs = [
+        ref
+        for operand in early
+        for ref in (operand.arrays if isinstance(operand, sources.Virtual) else jax.tree.leaves(operand))
+    ]
+    return [ref[indexer(*(0 for _ in ref.shape))] for ref in refs]
 
 
 class _Range(NamedTuple):
@@ -96,6 +119,7 @@ class _Block:
     rhs: Loader
     writer: Writer
     scratch: Refs
+    corners: Sequence[jax.Array]
 
     def run(self) -> None:
         tiling, axes, extents = self.tiling, self.tiling.contraction, self.point.extents
@@ -129,9 +153,9 @@ class _Block:
         rows = [{**corner, **row} for row in rows]
         offsets = range(0, tiling.panel_width, tiling.unit(axes.n))
         columns = [{COLUMN: offset, axes.n: corner[axes.n] + offset} for offset in offsets]
-        slot = indexer(i, element, panel)
+        number = i, element, panel
 
-        tiles = self._prefetching(self._initial(rows), rows, slot)
+        tiles = self._prefetching(self._initial(rows), rows, number)
         tiles = self._along_k(ranges, rows, columns, tiles)
         if tiling.scales_sums:
             scales = [self.rhs.scales({**corner, **dict.fromkeys(axes.k, 0), **column}) for column in columns]
@@ -139,7 +163,7 @@ class _Block:
         if tiling.steps == 1:
             self.writer.write(rows, self._stacked(tiles))
         else:
-            self._carry_or_write(rows, self._stacked(tiles), slot)
+            self._carry_or_write(rows, self._stacked(tiles), indexer(*number))
 
     def _along_k(
         self, ranges: dict[str, _Range], rows: Sequence[Position], columns: Sequence[Position], tiles: Tiles
@@ -241,15 +265,19 @@ class _Block:
         bias = jnp.where(self.point.step == 0, bias, jnp.zeros_like(bias))
         return [list(jnp.unstack(row)) for row in jnp.unstack(bias)]
 
-    def _prefetching(self, tiles: Tiles, rows: Sequence[Position], slot: Indexer) -> Tiles:
-        """The same tiles. What their sums will be added to or written over arrives meanwhile."""
+    def _prefetching(self, tiles: Tiles, rows: Sequence[Position], number: Sequence[Index]) -> Tiles:
+        """The same tiles. Where their sums will go arrives meanwhile, as does a share of the next block."""
         (anchor, *others), *lower = tiles
         fetch_results = functools.partial(self.writer.prefetch, rows)
         if self.tiling.steps == 1:
             anchor = fetch_results(anchor)
         else:
-            anchor = native.prefetch(anchor, self.scratch["sums"][slot])
+            anchor = native.prefetch(anchor, self.scratch["sums"][indexer(*number)])
             anchor = lax.cond(self.point.is_last, fetch_results, lambda anchor: anchor, anchor)
+        if self.corners:
+            counts = self.tiling.partitions
+            share = sum(place * stride for place, stride in zip(number, strides_of(counts), strict=True))
+            anchor = native.prefetch_next(anchor, int32(share), math.prod(counts), *self.corners)
         return [[anchor, *others], *lower]
 
     def _stacked(self, tiles: Tiles) -> jax.Array:

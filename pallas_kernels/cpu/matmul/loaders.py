@@ -5,7 +5,6 @@ import functools
 from collections.abc import Mapping, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -14,7 +13,7 @@ from pallas_kernels.cpu.matmul.sources import Source
 from pallas_kernels.cpu.matmul.stages import COLUMN, PANEL, PART, WORD, Run, Stage
 from pallas_kernels.cpu.matmul.tiling import Tiling
 from pallas_kernels.language import loops
-from pallas_kernels.language.indices import Index, Ref, Refs, indexer, int32, span, steps
+from pallas_kernels.language.indices import Condition, Index, Ref, Refs, indexer, int32, span, steps
 from pallas_kernels.problems.contraction import Terms
 
 Position = Mapping[str, Index]  # Within the block, by axis.
@@ -49,15 +48,25 @@ class Loader:
 
 
 def loader(tiling: Tiling, stage: Stage, inputs: Refs, stage_ref: Ref | None, point: grid.Point) -> Loader:
-    """Packs the block into `stage_ref`, if there is one."""
+    """Packs the block into `stage_ref`, if there is one and it does not hold the block yet."""
     source = sources.source(tiling, stage, inputs[stage.view.name], point)
     if not stage.is_packed:
         dims = [(point.shift(dim) - dim.reach(tiling.blocks)[0], dim.terms) for dim in stage.dims]
         return Loader(tiling, source, dims, stage.dtype)
     if stage_ref is not None:
-        loops.when(point.has_terms, _Packer(tiling, stage, source, stage_ref, point).pack)
+        loops.when(_is_new(tiling, stage, point), _Packer(tiling, stage, source, stage_ref, point).pack)
         source = sources.Plain(stage_ref)
-    return Loader(tiling, source, [(run.origin, run.terms) for run in stage.runs], stage.dtype)
+    shifts = [point.shift(dim) if stage.holds_shifts else 0 for dim in stage.dims]
+    return Loader(
+        tiling, source, [(shifts[run.dim] + run.origin, run.terms) for run in stage.runs], stage.dtype
+    )
+
+
+def _is_new(tiling: Tiling, stage: Stage, point: grid.Point) -> Condition:
+    if stage.holds_shifts:
+        return point.is_first_phase
+    is_held = grid.follows_sharer(tiling, stage.view)
+    return point.has_terms if is_held is False else lax.bitwise_not(is_held)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,22 +102,24 @@ class _Packer:
         runs, dims = self.stage.runs, self.stage.dims
         chunks = {run.dim: run.chunk for run in runs if run.chunk > 1}
         starts = [
-            sum((places[run] * run.step for run in runs if run.dim == i), self.point.shift(dim))
+            sum(places[run] * run.step for run in runs if run.dim == i)
+            + (0 if self.stage.holds_shifts else self.point.shift(dim))
             for i, dim in enumerate(dims)
         ]
         piece = self.source.read(starts, chunks).astype(self.stage.dtype)
-        order = list(chunks)
-        if order != sorted(order):
-            piece = piece.T
-        inside = []
+        piece, inside = piece.T if self.stage.is_transposed else piece, []
         for i, dim in enumerate(dims):
             if needs_zeros(self.tiling, self.stage, i):
                 place = int32(grid.block_start(self.tiling, dim, self.point.starts) + starts[i])
                 if i in chunks:
-                    place = place + lax.broadcasted_iota(np.int32, piece.shape, order.index(i))
-                inside.append((place >= 0) & (place < dim.size))
-        if inside:
-            piece = jnp.where(functools.reduce(jnp.logical_and, inside), piece, jnp.zeros_like(piece))
+                    offsets = lax.broadcasted_iota(np.int32, piece.shape, list(chunks).index(i))
+                    place = lax.add(place, offsets.ravel())
+                inside += [lax.ge(place, int32(0)), lax.lt(place, int32(dim.size))]
+        if inside:  # Flat, so that short rows share their vectors.
+            zeros = lax.full((piece.size,), 0, piece.dtype)
+            piece = lax.select(functools.reduce(lax.bitwise_and, inside), piece.ravel(), zeros).reshape(
+                piece.shape
+            )
         self.stage_ref[
             indexer(*(span(places[run], run.chunk if run.chunk > 1 else None) for run in runs))
         ] = piece

@@ -1,11 +1,12 @@
 """Infers a product's blueprint: lists the register tiles that suit it, and searches their blocks by cost."""
 
+import bisect
 import collections
 import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from pallas_kernels.cpu.matmul import constraints, cost, loaders
 from pallas_kernels.cpu.matmul.stages import Stage
@@ -20,12 +21,13 @@ Block = tuple[int, ...]  # The elements along m, n and k.
 
 # Roughly a factor of 2 apart, and then evened out. Those along k hold whole 3 x 3 windows of usual widths.
 _BLOCK_SIZES = (
-    (8, 32, 64, 128, 256, 512, 1024, 2048),
+    (8, 16, 32, 64, 128, 256, 512, 1024, 2048),
     (32, 64, 128, 256, 512, 1024, 4096, 16384),
-    (8, 16, 64, 128, 256, 400, 640, 1200, 4096),
+    (8, 16, 32, 64, 144, 288, 400, 640, 1200, 4096),
 )
 _FIRST_BLOCK: Block = (256, 128, 256)  # Its stages fit any L2.
 _SEARCH_ORDER = (2, 0, 1, 2)  # k decides most, so it is chosen first, and again last.
+_CLEARLY_WORSE = 1.03  # Less than this may only be how evenly a block divides its axis.
 _THIN = 32  # With a side this short, an operand is reused too little to be sure that packing pays.
 # Taller or wider partitions save next to no loads, and need more pointers.
 _MOST_ROWS, _MOST_COLUMNS = 12, 8
@@ -56,7 +58,8 @@ def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
         block, choices = _FIRST_BLOCK, _block_sizes(axes, base)
         for side in _SEARCH_ORDER:
             trials = [(*block[:side], size, *block[side + 1 :]) for size in choices[side]]
-            block = min(trials, key=functools.partial(estimate, base))
+            start = min(bisect.bisect_left(trials, block), len(trials) - 1)
+            block = _downhill(trials, start, functools.partial(estimate, base))
         return block
 
     def multiplying(base: Blueprint) -> float:
@@ -72,6 +75,17 @@ def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
                 for packing in packings:
                     estimate(packing, block)
     return sorted(estimates, key=estimates.__getitem__)
+
+
+def _downhill(blocks: Sequence[Block], start: int, estimate: Callable[[Block], float]) -> Block:
+    """The best that is met on walking both ways from `start`, until it gets clearly worse."""
+    best = blocks[start]
+    for way in (blocks[start + 1 :], blocks[:start][::-1]):
+        for block in way:
+            if estimate(block) > _CLEARLY_WORSE * estimate(best):
+                break
+            best = min(best, block, key=estimate)
+    return best
 
 
 def varied(problem: Product, device: Cpu) -> list[Blueprint]:

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,15 @@ from pallas_kernels.problems.geometry import cdiv
 class Source(Protocol):
     def read(self, starts: Sequence[Index], lengths: Mapping[int, int]) -> jax.Array:
         """From `starts` in the block: a slice of each dimension in `lengths`, one index of the others."""
+
+
+@runtime_checkable
+class Virtual(Protocol):
+    """Stands for a ref, and computes what is read from it."""
+
+    @property
+    def arrays(self) -> Sequence[Ref]:
+        """The refs of its own size that it reads."""
 
 
 def blocked(tiling: Tiling, stage: Stage) -> Blocked | Quantized[Blocked]:

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,8 +23,7 @@ _MAX_CHUNK_WORK = 32  # In instructions. More only take longer to compile.
 _CROWDED_ROWS, _CROWDED_PLANES = 4, 32
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
+class Run(NamedTuple):
     """An axis of a stage: `extent` elements that lie `step` apart on dimension `dim` of the operand.
 
     The main loop finds an element at `origin + sum(axis * factor for axis, factor in terms)`. Packing moves
@@ -40,6 +40,8 @@ class Run:
     @staticmethod
     def over(dim: int, terms: Terms, blocks: Mapping[str, int]) -> "Run":
         """All that `terms` reach within a block."""
+        if len(terms) == 1 and terms[0][1] == 1:
+            return Run(dim, 1, blocks[terms[0][0]], terms)
         step = math.gcd(*(factor for _, factor in terms))
         terms = tuple((axis, factor // step) for axis, factor in terms)
         ends = [factor * (blocks[axis] - 1) for axis, factor in terms]
@@ -54,13 +56,15 @@ class Run:
 class Stage:
     """A block of `view` as `runs` in memory order, with values of `dtype`.
 
-    It is packed into scratch of `shape`, or with no shape read where it lies.
+    It is packed into scratch of `shape`, or with no shape read where it lies. If it `holds_shifts`, its runs
+    are long enough for every stride phase.
     """
 
     view: View
     runs: tuple[Run, ...]
     dtype: np.dtype
     shape: tuple[int, ...] = ()
+    holds_shifts: bool = False
 
     @staticmethod
     def packed(view: View, runs: list[Run], dtype: np.dtype, lanes: int, work: int) -> "Stage":
@@ -71,15 +75,14 @@ class Stage:
         last = len(view.dims) - 1
         adjacent = [run for run in runs if run.dim == last and run.step == 1][-1:]
         if runs[-1].terms == ((PART, 1),):
-            runs[-2:] = [dataclasses.replace(run, chunk=run.extent) for run in runs[-2:]]
+            runs[-2:] = [run._replace(chunk=run.extent) for run in runs[-2:]]
+        elif _has_short_pixels(view, runs, lanes):
+            runs[-2:] = runs[-2]._replace(chunk=lanes), runs[-1]._replace(chunk=runs[-1].extent)
         elif adjacent == runs[-1:]:
-            runs[-1] = dataclasses.replace(runs[-1], chunk=_chunk(runs[-1].extent, lanes, work))
+            runs[-1] = runs[-1]._replace(chunk=_chunk(runs[-1].extent, lanes, work))
         else:
             turned = adjacent + [run for run in runs[-1:] if run.step == 1 and run.dim != last]
-            runs = [
-                dataclasses.replace(run, chunk=min(run.extent, lanes)) if run in turned else run
-                for run in runs
-            ]
+            runs = [run._replace(chunk=min(run.extent, lanes)) if run in turned else run for run in runs]
         return Stage(view, tuple(runs), dtype, _staggered(runs, dtype))
 
     @property
@@ -91,6 +94,12 @@ class Stage:
         return bool(self.shape)
 
     @property
+    def is_transposed(self) -> bool:
+        """Whether packing turns squares of elements."""
+        chunked = [run.dim for run in self.runs if run.chunk > 1]
+        return chunked != sorted(chunked)
+
+    @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
@@ -98,11 +107,15 @@ class Stage:
     def size(self) -> int:
         return math.prod(run.packed for run in self.runs)
 
+    @functools.cached_property
+    def span(self) -> int:
+        """The elements of the operand that one block spans, with any that strides skip."""
+        return math.prod(min(self.length(i), dim.size) for i, dim in enumerate(self.dims))
+
     def length(self, dim: int) -> int:
         """How much of the operand's dimension `dim` one block spans."""
-        return (
-            1 + self.dims[dim].slack + sum((run.packed - 1) * run.step for run in self.runs if run.dim == dim)
-        )
+        slack = 0 if self.holds_shifts else self.dims[dim].slack
+        return 1 + slack + sum((run.packed - 1) * run.step for run in self.runs if run.dim == dim)
 
 
 def split(runs: Sequence[Run], axis: str, outer: str, inner: str, width: int) -> list[Run]:
@@ -113,6 +126,13 @@ def split(runs: Sequence[Run], axis: str, outer: str, inner: str, width: int) ->
         Run(whole.dim, 1, width, ((inner, 1),)),
     )
     return [*(run for run in runs if run != whole), *pieces]
+
+
+def _has_short_pixels(view: View, runs: Sequence[Run], lanes: int) -> bool:
+    """Whether the last two runs are one stretch of memory, in pieces that are shorter than a vector."""
+    last = len(view.dims) - 1
+    are_adjacent = [(run.dim, run.step) for run in runs[-2:]] == [(last - 1, 1), (last, 1)]
+    return are_adjacent and runs[-1].extent == view.dims[last].size < lanes <= runs[-2].extent
 
 
 def _staggered(runs: Sequence[Run], dtype: np.dtype) -> tuple[int, ...]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -20,6 +21,8 @@ from pallas_kernels.problems.geometry import cdiv, round_up
 _MAX_UNROLL = 16
 # Finding the taps that read only padding pays once a partition of rows takes this many micro-kernel steps.
 _WORTH_SKIPPING = 1024
+# With fewer multiply-adds to each cache line, memory is busy all the time, and prefetching only adds work.
+_TILES_TO_HIDE_A_LINE = 24
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -129,7 +132,31 @@ class Tiling:
         """The blocks along k that one program adds up, at most."""
         return cdiv(self.count(self.contraction.k), self.splits)
 
+    @property
+    def outer_axes(self) -> tuple[str, ...]:
+        """Those along which programs lie, in the order in which a thread walks them."""
+        axes = self.contraction
+        return (*axes.batch, *axes.m, axes.n)
+
     # What the main loop may leave out.
+
+    def sharers(self, view: View) -> int:
+        """How many programs in a row have one and the same block of an operand, and no other."""
+        if self.steps > 1 or any(dim.shift for dim in view.dims):
+            return 1
+        others = itertools.takewhile(
+            lambda axis: self.counts[axis] == 1 or axis not in view.axes, reversed(self.outer_axes)
+        )
+        return self.count(tuple(others))
+
+    @functools.cached_property
+    def shares_phases(self) -> bool:
+        """Whether the left stage is packed once for all stride phases, with room for their shifts."""
+        view = self.contraction.lhs
+        if not self.contraction.phases or self.steps > 1 or self.blueprint.lhs_order == "unpacked":
+            return False
+        runs = (run for run in self._runs(view) if view.dims[run.dim].shift)
+        return all(run.step == 1 and run.terms == view.dims[run.dim].terms for run in runs)
 
     @functools.cached_property
     def rows_are_regular(self) -> bool:
@@ -199,7 +226,11 @@ class Tiling:
             has_lanes = any(self.unit(axis) > 1 for axis, _ in run.terms)
             return has_lanes, any(axis in inner for axis, _ in run.terms)
 
-        return self._stage(axes.lhs, sorted(self._runs(axes.lhs), key=nesting), order != "unpacked")
+        view, runs = axes.lhs, self._runs(axes.lhs)
+        if self.shares_phases:
+            runs = [run._replace(extent=run.extent + view.dims[run.dim].slack) for run in runs]
+        stage = self._stage(view, sorted(runs, key=nesting), order != "unpacked")
+        return dataclasses.replace(stage, holds_shifts=True) if self.shares_phases else stage
 
     @functools.cached_property
     def rhs(self) -> Stage:
@@ -219,6 +250,24 @@ class Tiling:
         ]
         runs.sort(key=lambda run: (run.terms[-1][0] == self.lane_axis, nesting.index(run.terms[-1][0])))
         return self._stage(axes.rhs, runs, order != "unpacked")
+
+    def lines(self, stage: Stage) -> int:
+        """The cache lines that one block spans, in all the arrays that give its operand."""
+        stored, head = stage.view.stored, self.problem.burden(stage.view.name)
+        bits = stored.quantization.bits if stored else 8 * stage.view.dtype.itemsize
+        return cdiv(stage.span * bits, 8 * CACHE_LINE) * (max(head.arrays, 1) if head else 1)
+
+    @functools.cached_property
+    def fetched_early(self) -> list[Stage]:
+        """Those whose next block is prefetched: it is another, and has no gaps that go unread."""
+
+        def is_worth_it(stage: Stage) -> bool:
+            is_dense = 2 * stage.size > stage.span
+            return is_dense and self.count(stage.view.axes) > 1 and self.sharers(stage.view) == 1
+
+        stages = list(filter(is_worth_it, (self.lhs, self.rhs)))
+        tiles = self.volume(tuple(self.contraction.sizes))
+        return stages if tiles >= _TILES_TO_HIDE_A_LINE * sum(map(self.lines, stages)) else []
 
     def is_prepacked(self, stage: Stage) -> bool:
         """A constant is, unless its stages would be larger: for their dtype, or since windows overlap."""
