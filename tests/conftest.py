@@ -1,4 +1,5 @@
 import dataclasses
+import gc
 import os
 
 import pytest
@@ -6,12 +7,16 @@ import pytest
 from pallas_kernels import native
 from pallas_kernels.planning import device
 
+# Tracing makes millions of short-lived objects. At Python's 700, collecting them is much of its time.
+gc.set_threshold(200_000)
+
 
 @pytest.fixture(autouse=True, scope="session")
 def own_files(tmp_path_factory):
-    """Keeps the tests away from the user's cache and tuning file."""
+    """Keeps the tests away from the user's cache and tuning file. A run's workers share their kernels."""
     folder = tmp_path_factory.mktemp("home")
-    os.environ.update(CUBEK_CACHE_DIR=str(folder), CUBEK_TUNING_FILE=str(folder / "tuning.json"))
+    shared = folder.parents[1] if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ.update(CUBEK_CACHE_DIR=str(shared), CUBEK_TUNING_FILE=str(folder / "tuning.json"))
 
 
 @pytest.fixture

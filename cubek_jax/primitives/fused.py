@@ -1,31 +1,38 @@
-"""The mark on a program that is to be fused, and the primitive of the kernels that it then becomes.
+"""The mark on a program that is to be fused, and the kernels that it then becomes.
 
 A marked program is the body of a `jit` with a name of ours. JAX's transformations work on that body as it was
-written, and keep the name. It is fused only while it is lowered, after all of them, so the primitive needs no
+written, and keep the name. It is fused only while it is lowered, after all of them, so its kernels need no
 derivative and no batching rule.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
+from jax import lax
 from jax.extend import core
-from jax.interpreters import mlir
 
 from cubek_jax.primitives import dispatch
-from pallas_kernels import native
-from pallas_kernels.problems import Fused, Problem, Results
+from pallas_kernels.problems import Fused, Problem
 from pallas_kernels.support.jaxprs import Aval
 
 Result = TypeVar("Result")
-Constant = Callable[[], jax.Array]
+Constants = tuple[Callable[[], Any], ...]
+# Takes the name of a pass, its problem, what gives each constant of a `Fused` one, and the leaves of the
+# other operands, in any shapes of the right sizes. Gives the results in order.
+Launch = Callable[[str, Problem, Constants, Sequence[jax.Array]], Sequence[jax.Array]]
 
 _MARK = "cubek_fused"
 
-primitive = core.Primitive("cubek_kernel")
-primitive.multiple_results = True
+# It stands for a kernel in a program that is only looked at.
+placeholder = core.Primitive("cubek_kernel")
+placeholder.multiple_results = True
+placeholder.def_abstract_eval(
+    lambda *_, op, problem: [Aval(array.shape, array.dtype) for array in problem.results.values()]
+)
 
 
 def marked(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
@@ -44,45 +51,26 @@ def is_marked(parameters: Mapping[str, object]) -> bool:
     return parameters.get("name") == _MARK
 
 
-def bind(name: str, problem: Problem, leaves: Sequence[jax.Array], constants: Sequence[Constant]) -> Results:
-    """Runs a problem on the CPU.
-
-    `constants` give those of a `Fused` problem when it is lowered, and `leaves` are those of its other
-    operands. Both may have any shapes of the right sizes.
-    """
-    results = primitive.bind(*leaves, op=name, problem=problem, constants=tuple(constants))
-    return dict(zip(problem.results, results, strict=True))
+def describe(op: str, problem: Problem, _: Constants, leaves: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    """A `Launch` that compiles nothing."""
+    return placeholder.bind(*leaves, op=op, problem=problem)
 
 
-@primitive.def_abstract_eval
-def _types(*_: Aval, op: str, problem: Problem, constants: Sequence[Constant]) -> list[Aval]:
-    return [Aval(array.shape, array.dtype) for array in problem.results.values()]
+@contextlib.contextmanager
+def compiling() -> Iterator[Launch]:
+    """A `Launch` for a program that is lowered inside the block. Like layers are traced once."""
+    with ThreadPoolExecutor(1, "cubek_compiler") as pool:  # llvmlite serves one thread at a time.
+        yield jax.jit(functools.partial(_run, pool), static_argnums=(0, 1, 2))
 
 
-def prepare(kernels: Iterable[tuple[str, Problem]]) -> None:
-    """Starts to compile a program's kernels, by their names and problems, before they are lowered."""
-    from pallas_kernels.cpu import routines
-    from pallas_kernels.cpu.call import Preparer
-
-    pool = ThreadPoolExecutor(1, "cubek_compiler")  # llvmlite serves one thread at a time.
-    preparer = Preparer(native.settings(), pool=pool)
-    for name, problem in dict.fromkeys(kernels):
-        launch = functools.partial(
-            routines.BACKEND.launch, dispatch.plan_on_cpu(name, problem), launcher=preparer
-        )
-        jax.eval_shape(launch, jax.tree.map(lambda array: array.struct, problem.operands))
-    pool.shutdown(wait=False)
-
-
-def _run(*leaves: jax.Array, op: str, problem: Problem, constants: Sequence[Constant]) -> list[jax.Array]:
+def _run(
+    pool: Executor, op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]
+) -> list[jax.Array]:
     remaining, names = iter(leaves), problem.constants if isinstance(problem, Fused) else ()
     known = {name: constant() for name, constant in zip(names, constants, strict=True)}
     operands = known | {
-        name: jax.tree.map(lambda leaf: next(remaining).reshape(leaf.shape), operand)
+        name: jax.tree.map(lambda leaf: lax.reshape(next(remaining), leaf.shape), operand)
         for name, operand in problem.operands.items()
         if name not in known
     }
-    return list(dispatch.run(dispatch.plan_on_cpu(op, problem), operands).values())
-
-
-mlir.register_lowering(primitive, mlir.lower_fun(_run))
+    return list(dispatch.run(dispatch.plan_on_cpu(op, problem), operands, pool).values())

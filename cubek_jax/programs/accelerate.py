@@ -62,7 +62,8 @@ def accelerate(fn: Function) -> Function:
 def accelerated() -> contextlib.AbstractContextManager[None]:
     """Makes each `jax.jit` that is called inside a `ck.jit`, for code whose `jit` belongs to a framework.
 
-    It holds for the current thread, and nests. Ops outside any `jit` are treated as under `accelerate`.
+    It holds for the current thread, and nests. Ops outside any `jit` are treated as under `accelerate`. A
+    `jit` that is only lowered inside is not called, and so stays as it is: lower `ck.jit(fn)` instead.
 
     Example:
       >>> layer = jax.jit(lambda x, w: jax.nn.relu(jax.lax.conv(x, w, (1, 1), "SAME")))
@@ -86,6 +87,8 @@ def drop_in(fn: Function, module: str) -> Function:
 
 
 class _Replacing(ForwardingTrace):
+    """For `drop_in`: every primitive that has a rule becomes a pass."""
+
     def process(
         self, primitive: core.Primitive, operands: Sequence[jax.Array], parameters: Parameters
     ) -> object:
@@ -108,6 +111,8 @@ class _Replacing(ForwardingTrace):
 
 
 class _Accelerating(_Replacing):
+    """For `each_pass`: only those that gain, and in the programs that primitives hold too."""
+
     def process(
         self, primitive: core.Primitive, operands: Sequence[jax.Array], parameters: Parameters
     ) -> object:
@@ -134,13 +139,15 @@ class _Accelerating(_Replacing):
 
 
 class _Fusing(_Accelerating):
+    """For `accelerate`: those programs are then marked, so that they are fused on a CPU."""
+
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         parameters = super().program(primitive, parameters)
         return marking.with_marked_bodies(primitive, parameters) if _is_model(parameters) else parameters
 
 
 class _Marking(_Accelerating):
-    """A marked program finds its own passes when it is fused, so it is not traced for them here."""
+    """For `accelerated`: a `jit` is only marked, as by `ck.jit`. It finds its passes when it is fused."""
 
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         is_marked = primitive.name == "jit" and _is_model(parameters)

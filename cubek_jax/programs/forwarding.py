@@ -1,6 +1,7 @@
 """The engine of `accelerate`: a JAX trace that sees each primitive on its way to the enclosing trace."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -105,6 +106,12 @@ class ForwardingTrace(compat.Trace):
         return self._bind(primitive, arguments[:-1], arguments[-1], parameters)
 
     process_custom_vjp_call = process_custom_jvp_call
+
+
+def carried(function: Callable[..., Result]) -> Callable[..., Result]:
+    """`function` under the current kind of trace, if that is ours. A fresh trace would drop it."""
+    with core.take_current_trace() as trace:
+        return functools.partial(trace.call, function) if isinstance(trace, ForwardingTrace) else function
 
 
 def retraced(jaxpr: Jaxpr, wrap: Callable[[Callable[..., object]], Callable[..., object]]) -> Jaxpr:

@@ -53,10 +53,11 @@ def gains_when_fused(
 
 
 def _is_large_matmul(result: Aval, parameters: Parameters, lhs: Aval, rhs: Aval) -> bool:
-    (_, summed), (_, batch) = parameters["dimension_numbers"]
-    depth = math.prod(rhs.shape[axis] for axis in summed)
-    least = min(depth, lhs.size // depth, rhs.size // depth)
-    return not batch and least > _THIN and result.size * depth >= _FEWEST_PRODUCTS
+    (_, summed), (left_batch, batch) = parameters["dimension_numbers"]
+    count, depth = (math.prod(rhs.shape[axis] for axis in axes) for axes in (batch, summed))
+    least = min(depth, lhs.size // (count * depth), rhs.size // (count * depth))
+    is_last = lhs.ndim - 1 in left_batch or rhs.ndim - 1 in batch
+    return not is_last and least > _THIN and result.size * depth >= _FEWEST_PRODUCTS
 
 
 def _dot(result: Aval, parameters: Parameters, lhs: Aval, rhs: Aval) -> bool:

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import gc
 import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
@@ -23,7 +25,8 @@ def jit(fn: Function | None = None, /, **options: Any) -> Any:
     """`jax.jit`, with the whole program on these kernels and the work between them fused into them.
 
     It sees the program after differentiation, wherever `jax.grad` stands. Sums may be reordered, and products
-    and additions contracted. On any platform but the CPU it is `jax.jit`.
+    and additions contracted, and the gradient of a max pool follows `max_pool`'s rules for ties and NaNs. On
+    any platform but the CPU it is `jax.jit`.
 
     Args:
       fn: the function to compile. Without it, the result is a decorator.
@@ -45,17 +48,25 @@ def jit(fn: Function | None = None, /, **options: Any) -> Any:
     options.update(statics)
     jitted: Any = jax.jit(known.caller, **options)
     jitted.__wrapped__ = known.function()
+    jitted.clear_cache = functools.partial(_clear_caches, weakref.ref(jitted), known.inner)
     return jitted
 
 
+def _clear_caches(outer: Callable[[], Any], inner: Any) -> None:
+    type(inner).clear_cache(outer())
+    inner.clear_cache()
+
+
 def _frozen(numbers_or_names: Any) -> object:
-    return numbers_or_names if isinstance(numbers_or_names, int | str | None) else tuple(numbers_or_names)
+    is_several = isinstance(numbers_or_names, Iterable) and not isinstance(numbers_or_names, str)
+    return tuple(numbers_or_names) if is_several else numbers_or_names
 
 
 class _Marked(NamedTuple):
-    """`caller` does not keep the function alive, and so neither does the cache."""
+    """`caller` calls the marked `jit`, `inner`. They do not keep the function alive, nor does the cache."""
 
     caller: Function
+    inner: Function
     function: Callable[[], Function | None]
 
 
@@ -64,13 +75,13 @@ def _marked(fn: Function, *statics: tuple[str, object]) -> _Marked:
     """Cached, so that `jit(fn)` finds what an earlier `jit(fn)` compiled, as in JAX."""
     function: Any = weakref.ref(fn)
     inner = fused.marked(_like(fn, lambda *args, **kwargs: function()(*args, **kwargs)), **dict(statics))
-    return _Marked(_like(fn, lambda *args, **kwargs: inner(*args, **kwargs)), function)
+    return _Marked(_like(fn, lambda *args, **kwargs: inner(*args, **kwargs)), inner, function)
 
 
 def _like(fn: Function, other: Any) -> Function:
-    """`other`, with the name and the signature of `fn`."""
+    """`other`, with the name, the signature and the source of `fn`."""
     functools.update_wrapper(other, fn, updated=())
-    del other.__wrapped__
+    other.__wrapped__ = weakref.proxy(fn)  # JAX's messages give its line.
     with contextlib.suppress(TypeError, ValueError):  # A built-in may have none.
         other.__signature__ = inspect.signature(fn)
     return other
@@ -83,15 +94,28 @@ def _lower(
     jaxpr = parameters["jaxpr"]
     if not (marking.is_worth_fusing(parameters) and compat.is_only_for_cpu(lowering)):
         return None
-    return mlir.lower_fun(on_cpu(jaxpr, compat.is_partitioned(lowering), compiles=True))(lowering, *operands)
+    with fused.compiling() as launch, _without_collecting():
+        return mlir.lower_fun(on_cpu(jaxpr, compat.is_partitioned(lowering), launch))(lowering, *operands)
 
 
-def on_cpu(jaxpr: Jaxpr, is_partitioned: bool, compiles: bool = False) -> Callable[..., Sequence[jax.Array]]:
-    """What runs for the body of a marked `jit`. If it `compiles`, tracing it starts the compiler."""
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Tracing makes millions of objects, and searching them for cycles would take a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def on_cpu(jaxpr: Jaxpr, is_partitioned: bool, launch: fused.Launch) -> Callable[..., Sequence[jax.Array]]:
+    """What runs for the body of a marked `jit`."""
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     if is_partitioned or any(not aval.sharding.mesh.empty for aval in avals if isinstance(aval, Aval)):
         return functools.partial(_accelerated, jaxpr)
-    return functools.partial(_fused, jaxpr, compiles)
+    return functools.partial(_fused, jaxpr, launch)
 
 
 def _accelerated(jaxpr: Jaxpr, *arguments: jax.Array) -> Sequence[jax.Array]:
@@ -100,15 +124,21 @@ def _accelerated(jaxpr: Jaxpr, *arguments: jax.Array) -> Sequence[jax.Array]:
 
 
 @compat.own_settings()
-def _fused(jaxpr: Jaxpr, compiles: bool, *arguments: jax.Array) -> Sequence[jax.Array]:
-    from cubek_jax.programs.fusion import absorbing, folding, kernels, reading, running
+def _fused(jaxpr: Jaxpr, launch: fused.Launch, *arguments: jax.Array) -> Sequence[jax.Array]:
+    from cubek_jax.programs.fusion import absorbing, capturing, kernels, reading, running
 
-    absorbing.absorb(graph := reading.read(jaxpr))
-    folding.fold(graph)
-    found = kernels.kernels(graph)
-    if compiles:
-        fused.prepare((kernel.name, kernel.problem) for kernel in found)
-    return running.run(graph, found, arguments, jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars))
+    # The program may have been traced, as a whole or in part, under another setting than the present one.
+    with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)):
+        absorbing.absorb(graph := reading.read(jaxpr))
+        capturing.precompute(graph)
+        shapes = jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars)
+        return running.run(graph, kernels.kernels(graph), launch, arguments, shapes)
+
+
+def _has_64_bits(jaxpr: Jaxpr) -> bool:
+    atoms = (atom for equation in jaxprs.walk(jaxpr) for atom in (*equation.invars, *equation.outvars))
+    found = {getattr(atom.aval, "dtype", None) for atom in atoms}
+    return not found.isdisjoint(map(np.dtype, (np.float64, np.int64, np.uint64)))
 
 
 compat.precede_jit_lowering(_lower)

@@ -12,7 +12,7 @@ from jax.interpreters import partial_eval
 
 from cubek_jax.primitives import dispatch, fused
 from cubek_jax.primitives.base import Bound
-from cubek_jax.programs import gains, jit, lax_rules, marking
+from cubek_jax.programs import forwarding, gains, jit, lax_rules, marking
 from cubek_jax.tools.summary import Work, summary
 from pallas_kernels import problems
 from pallas_kernels.planning.plan import Plan
@@ -77,6 +77,7 @@ def explain(fn: Callable[..., object], *args: object, platform: str | None = Non
     platform = platform or jax.default_backend()
     if platform not in _PLATFORMS:
         raise ValueError(f'platform must be "cpu", "cuda", "gpu", "rocm" or "tpu", not {platform!r}')
+    fn = forwarding.carried(fn)
     try:
         traced = _traced(fn, (args, kwargs), lambda leaf: True)
     except (TypeError, ValueError):  # Some leaf is no array, or is needed as a Python value.
@@ -140,7 +141,8 @@ class _Walk:
         if self.platform == "cpu" and marking.is_worth_fusing(equation.params):
             avals = jaxprs.avals(equation.invars)
             with equation.ctx.manager:
-                return [jax.make_jaxpr(jit.on_cpu(equation.params["jaxpr"], self.is_partitioned))(*avals)]
+                body = jit.on_cpu(equation.params["jaxpr"], self.is_partitioned, fused.describe)
+                return [jax.make_jaxpr(body)(*avals)]
         return (
             [] if equation.primitive.name in _SCALAR_BODIES else list(core.jaxprs_in_params(equation.params))
         )
@@ -166,7 +168,7 @@ class _Walk:
 
         if bound := Bound.among(equation.params):
             return bound.plan(jaxprs.avals(equation.invars), self.platform)
-        if equation.primitive is fused.primitive:
+        if equation.primitive is fused.placeholder:
             return dispatch.plan_on_cpu(equation.params["op"], equation.params["problem"])
         if obstacle := lax_rules.why_left(equation):
             problem = _LaxProblem(numbered(equation.invars), numbered(equation.outvars))

@@ -101,36 +101,33 @@ class Call:
 
 @dataclasses.dataclass(frozen=True)
 class Launcher:
-    """Runs calls as machine code, or under Pallas' interpreter."""
+    """Runs calls as machine code, or under Pallas' interpreter.
+
+    With a `pool`, LLVM compiles each call there while Python traces the next.
+    """
 
     settings: native.Settings
     interprets: bool = False
+    pool: Executor | None = None
 
     @property
     def device(self) -> Cpu:
         return self.settings.target.device
 
     def __call__(self, call: Call, inputs: Operands[jax.Array]) -> Results:
-        packed = {name: pack(plain(inputs[name])) for name, pack in call.packers.items()}
-        views = jax.tree.leaves(
-            jax.tree.map(lambda view, array: array.reshape(view.shape), call.inputs, {**inputs, **packed})
-        )
+        given = {**inputs, **{name: pack(plain(inputs[name])) for name, pack in call.packers.items()}}
         outputs, structure = jax.tree.flatten(call.outputs)
         if self.interprets:
-            return jax.tree.unflatten(structure, call.pallas_call(interpret=True)(*views))
-        package = _code(call, self.settings, jax.enable_x64.value).package
-        return jax.tree.unflatten(structure, ffi.call(package, [array.struct for array in outputs], *views))
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Preparer(Launcher):
-    """Runs nothing, but has `pool` compile each call, so that LLVM works while Python traces the next one."""
-
-    pool: Executor
-
-    def __call__(self, call: Call, inputs: Operands[jax.Array]) -> Results:
-        _code(call, self.settings, jax.enable_x64.value).start(self.pool)
-        return {name: lax.full(array.shape, 0, array.dtype) for name, array in call.outputs.items()}
+            views = jax.tree.map(lambda view, array: array.reshape(view.shape), call.inputs, given)
+            return jax.tree.unflatten(structure, call.pallas_call(interpret=True)(*jax.tree.leaves(views)))
+        # Machine code sees only addresses, and XLA would compute a small array again for each of its shapes.
+        flat = jax.tree.map(lambda view, array: lax.reshape(array, (view.size,)), call.inputs, given)
+        code = _code(call, self.settings, jax.enable_x64.value)
+        types, arrays = [array.struct for array in outputs], jax.tree.leaves(flat)
+        if not self.pool:
+            return jax.tree.unflatten(structure, ffi.call(code.package, types, *arrays))
+        code.start(self.pool)
+        return jax.tree.unflatten(structure, ffi.call_later(lambda: code.package, types, *arrays))
 
 
 class _Code:

@@ -10,10 +10,13 @@ import hashlib
 import json
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
+from jax.extend import core
+from jax.interpreters import mlir
+from jaxlib.mlir import ir
 
 from pallas_kernels.errors import SetupError
 from pallas_kernels.native import targets
@@ -55,6 +58,29 @@ def _shared_parts(target: Target) -> tuple[bytes, bytes]:
 def call(kernel: Package, outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.Array) -> Sequence[jax.Array]:
     register()
     return jax.ffi.ffi_call(TARGET, outputs)(*arrays, **kernel._asdict())
+
+
+_call_later = core.Primitive("cubek_call")
+_call_later.multiple_results = True
+_call_later.def_abstract_eval(lambda *_, kernel, outputs: outputs)
+
+
+def call_later(
+    kernel: Callable[[], Package], outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.Array
+) -> Sequence[jax.Array]:
+    """For a program that is about to be lowered. Only then is the package asked for."""
+    avals = tuple(jax.core.ShapedArray(output.shape, output.dtype) for output in outputs)
+    return _call_later.bind(*arrays, kernel=kernel, outputs=avals)
+
+
+def _lower(
+    lowering: mlir.LoweringRuleContext, *arrays: ir.Value, kernel: Callable[[], Package], outputs: object
+) -> Sequence[ir.Value | Sequence[ir.Value]]:
+    register()
+    return jax.ffi.ffi_lowering(TARGET)(lowering, *arrays, **kernel()._asdict())
+
+
+mlir.register_lowering(_call_later, _lower)
 
 
 def register() -> None:

@@ -101,8 +101,14 @@ def kernels(function, *args):
             + ">" * (is_fused and bool(plan.problem.tail))
         )
 
-    return [spelled(plan) for plan in ck.explain(ck.jit(function), *args) if plan.backend == "cpu"]
+    return list(map(spelled, passes(function, *args)))
+
+
+def passes(function, *args):
+    """The kernels' plans, less those for the few numbers of each channel or row."""
+    plans = [plan for plan in ck.explain(ck.jit(function), *args) if plan.backend == "cpu"]
+    return [plan for plan in plans if not isinstance(plan.problem, Sweep) or plan.problem.size > 1000]
 
 
 def sweeps(function, *args):
-    return [plan.problem for plan in ck.explain(ck.jit(function), *args) if isinstance(plan.problem, Sweep)]
+    return [plan.problem for plan in passes(function, *args) if isinstance(plan.problem, Sweep)]

@@ -57,6 +57,17 @@ def test_captured_integers():
     )
 
 
+def test_the_users_checks_do_not_see_the_steps_of_a_captured_weight():
+    x, w = jnp.asarray(IMAGES), jnp.asarray(DEPTHWISE)
+
+    def function(x):
+        return layers.conv(x, jnp.where(w > 0, jnp.sqrt(w), 0))
+
+    with jax.debug_nans(True), jax.transfer_guard("disallow"):
+        actual = ck.jit(function)(x)
+    assert layers.errors(actual, jax.jit(function)(x)).max() < 1e-5
+
+
 def unrolled(x):
     weights = jnp.asarray(DEPTHWISE)
     return layers.conv(layers.conv(layers.conv(x, weights), weights), weights)

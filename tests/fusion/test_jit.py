@@ -167,6 +167,44 @@ def test_accelerated_holds_inside_and_in_its_own_thread(monkeypatch):
     assert not is_fused(function.lower(X, W))
 
 
+def test_explain_says_what_accelerated_does():
+    function = jax.jit(layer)
+    with ck.accelerated():
+        assert ck.explain(function, X, W)[0].problem.tail
+    assert not ck.explain(function, X, W)
+
+
+@pytest.mark.short
+def test_clearing_the_cache_traces_again():
+    scale = [1]
+    function = ck.jit(lambda x, times: x * times * scale[0], static_argnums=np.int64(1))
+    assert function(1, 2) == 2
+    scale[0] = 3
+    function.clear_cache()
+    assert function(1, 2) == 6
+
+
+def test_jaxs_errors_name_the_users_function():
+    def branching(x):
+        return x if x else -x
+
+    with pytest.raises(jax.errors.TracerBoolConversionError, match=r"branching at \S*test_jit.py"):
+        ck.jit(branching)(1.0)
+
+
+@pytest.mark.short
+def test_f64_in_a_program_that_is_lowered_without_x64():
+    def function(x, w):
+        y = layer(x, w)
+        with jax.enable_x64():
+            return (3 * y.astype(np.float64)).sum(0).astype(np.float32)
+
+    assert_close(ck.jit(function)(X, W), jax.jit(function)(X, W))
+    with jax.enable_x64():
+        traced = ck.jit(layer).trace(np.float64(X), np.float64(W))
+    assert is_fused(traced.lower())
+
+
 def test_a_checkpoint_still_saves_memory():
     def temporary_bytes(wrap):
         def four(x, w):

@@ -42,6 +42,11 @@ def test_a_norm_between_two_products_takes_no_pass_of_its_own(norm, axes):
     assert [[sink.kind for sink in sweep.sinks] for sweep in sweeps] in ([], [["store"]])
 
 
+def test_a_norms_arithmetic_by_channel_is_one_kernel_each_way():
+    plans = ck.explain(ck.jit(step(block(layers.two_pass))), *block_arrays())
+    assert [plan.problem.size for plan in plans if plan.op == "sweep"].count(24) == 2
+
+
 @pytest.mark.short
 @pytest.mark.parametrize("axes", [BATCH, (3,)], ids=["batch", "layer"])
 def test_a_mean_of_a_thousand_deviations_costs_no_more_digits_than_in_jax(axes):
@@ -140,6 +145,23 @@ def test_a_maximum_still_equals_its_winner():
 
     arrays = random((300, 100), (100,), (100,))
     assert layers.errors(fused(step(function), *arrays), layers.in_f64(step(function), *arrays)).max() < 1e-6
+
+
+def test_a_maximum_that_is_left_to_xla_equals_its_winner_too():
+    x, weights = random((2, 18, 12, 9), (18, 9, 12, 2))
+
+    @jax.grad
+    def function(x):
+        y = lax.reduce_window(x, 0.0, lax.add, (2, 1, 1, 3), (1, 1, 1, 1), "SAME")
+        y -= y.var((0, 2, 3), keepdims=True)
+        return y.max((0, 3)).sum() + (y.transpose(1, 3, 2, 0) * weights).sum()
+
+    assert layers.errors(ck.jit(function)(x), function(x)).max() < 1e-6
+
+
+def test_terms_that_are_scaled_by_their_maximum_do_not_overflow():
+    total = ck.jit(lambda x: (x * (1 / x.max())).sum())(np.full((64, 512), 1e35, np.float32))
+    np.testing.assert_allclose(total, 64 * 512, rtol=1e-6)
 
 
 def test_cheap_residuals_are_not_stored():

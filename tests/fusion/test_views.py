@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from cubek_jax.primitives import fused
 from cubek_jax.programs.fusion import graph, reading, running
 from pallas_kernels.problems.spread import Spread, shape_with
 
@@ -50,7 +51,7 @@ def test_a_graph_gives_what_its_program_gives(seed):
     x = np.arange(48, dtype=np.float32).reshape(2, 6, 4)
     expected = rearranged(np.random.default_rng(seed), x, np)
     read = reading.read(jax.make_jaxpr(lambda x: rearranged(np.random.default_rng(seed), x, jax.numpy))(x))
-    (actual,) = jax.jit(lambda x: running.run(read, [], [x], [expected.shape]))(x)
+    (actual,) = jax.jit(lambda x: running.run(read, [], fused.describe, [x], [expected.shape]))(x)
     np.testing.assert_array_equal(actual, expected)
 
 

@@ -2,7 +2,7 @@
 
 reading.py    a jaxpr as a graph, through views.py, with arithmetic.py for its elementwise work and sums
 absorbing.py  padding, cropping and transposing that a product can do for nothing
-folding.py    the factors that are known while compiling
+capturing.py  the factors that are known while compiling
 storing.py    which values are stored, and which are computed again wherever they are read
 grouping.py   which kernel computes each stored value and each sum
 kernels.py    a group as a problem for the CPU's routines

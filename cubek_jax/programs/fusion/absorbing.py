@@ -4,13 +4,12 @@ Each rule changes nodes in place, and leaves every needed node's value as it was
 """
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from cubek_jax.programs.fusion.graph import Anchor, Constant, Graph, Move, Node, Pick, Rearrange
+from cubek_jax.programs.fusion.graph import Anchor, Constant, Graph, Move, Node, Pick, Readers, Rearrange
 from pallas_kernels.problems import Array, Pool, Product
 
-Readers = Mapping[Node, Sequence[Node | None]]
 Margins = list[tuple[int, int]]  # What is added before and after each axis.
 
 

@@ -8,12 +8,12 @@ from cubek_jax.programs.fusion.graph import (
     Captured,
     Constant,
     Fold,
-    Folded,
     Graph,
     Map,
     Move,
     Node,
     Pick,
+    Precomputed,
     Rearrange,
     in_order,
 )
@@ -23,8 +23,8 @@ from pallas_kernels.problems import Product
 _MOST_COPIES = 2
 
 
-def fold(graph: Graph) -> None:
-    """Puts a `Folded` node in the place of each."""
+def precompute(graph: Graph) -> None:
+    """Puts a `Precomputed` node in the place of each."""
     readers, known = graph.readers(), set[Node]()
     for node in readers:
         is_pure = isinstance(node.op, Captured | Constant | Map | Fold | Move | Rearrange | Pick)
@@ -33,7 +33,7 @@ def fold(graph: Graph) -> None:
         elif isinstance(node.op, Anchor) and isinstance(node.op.problem, Product):
             factors = storing.head_places(node).values()
             node.operands = tuple(
-                dataclasses.replace(operand, op=Folded(operand), operands=())
+                dataclasses.replace(operand, op=Precomputed(operand), operands=())
                 if place in factors and operand in known and _is_worth_keeping(operand, len(readers[operand]))
                 else operand
                 for place, operand in enumerate(node.operands)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,7 +29,7 @@ class Captured:
 
 
 @dataclasses.dataclass(frozen=True)
-class Folded:
+class Precomputed:
     """A product's factor that is computed while compiling: the value of `node`, which needs no argument."""
 
     node: "Node"
@@ -93,7 +93,7 @@ class Pick:
     number: int
 
 
-Op = Argument | Captured | Folded | Constant | Map | Fold | Move | Rearrange | Anchor | Opaque | Pick
+Op = Argument | Captured | Precomputed | Constant | Map | Fold | Move | Rearrange | Anchor | Opaque | Pick
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -130,6 +130,7 @@ class Node:
         return self.number
 
 
+Readers = Mapping[Node, Sequence[Node | None]]
 SEVERAL = np.dtype(np.void)  # The dtype of a node with several results, or of a token.
 
 

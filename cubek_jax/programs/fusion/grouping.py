@@ -11,8 +11,7 @@ import operator
 from collections.abc import Collection, Iterable
 
 from cubek_jax.programs.fusion import storing
-from cubek_jax.programs.fusion.graph import Anchor, Fold, Map, Node, in_order
-from cubek_jax.programs.fusion.storing import Readers
+from cubek_jax.programs.fusion.graph import Anchor, Fold, Map, Node, Readers, in_order
 from pallas_kernels.problems.spread import Cuts, Spread, cuts_in, shape_with
 
 # These bound the code of one kernel, and the folds that it keeps in registers.

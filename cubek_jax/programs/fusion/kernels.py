@@ -4,9 +4,18 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from cubek_jax.programs.fusion import grouping, storing
-from cubek_jax.programs.fusion.graph import Anchor, Constant, Fold, Folded, Graph, Map, Node, Pick
+from cubek_jax.programs.fusion.graph import (
+    Anchor,
+    Constant,
+    Fold,
+    Graph,
+    Map,
+    Node,
+    Pick,
+    Precomputed,
+    Readers,
+)
 from cubek_jax.programs.fusion.grouping import Group, Leaf
-from cubek_jax.programs.fusion.storing import Readers
 from pallas_kernels.problems import Fused, Problem, Sweep
 from pallas_kernels.problems.formula import Formula, Scalar
 from pallas_kernels.problems.spread import Spread
@@ -42,16 +51,18 @@ def kernels(graph: Graph) -> list[Kernel]:
     return [
         writer.anchored(group.anchor, group.members) if group.anchor else writer.alone(group.members)
         for group in groups
-        if group.anchor or _beats_xla(group.members)
+        if group.anchor or _beats_xla(group.members, writer.read_from_memory)
     ]
 
 
-def _beats_xla(members: Sequence[Node]) -> bool:
-    """XLA's folds are slow. Its maps are not, and can update a donated array in place."""
-    size = max(node.size for node in (members[0], *members[0].operands))
-    return size >= _SMALLEST_SWEEP and any(
-        isinstance(node.op, Fold) or node.is_activation for node in members
-    )
+def _beats_xla(members: Sequence[Node], read_from_memory: Collection[Node]) -> bool:
+    """XLA's folds are slow. Its maps are not, and can update a donated array in place.
+
+    But it compiles and calls a loop for each result, and a normalisation has a dozen for its channels alone.
+    """
+    if max(node.size for node in (members[0], *members[0].operands)) < _SMALLEST_SWEEP:
+        return sum(node in read_from_memory for node in members) > 1
+    return any(isinstance(node.op, Fold) or node.is_activation for node in members)
 
 
 def _read_from_memory(readers: Readers, inlined: Collection[Node], groups: Sequence[Group]) -> set[Node]:
@@ -90,7 +101,7 @@ class _Writer(NamedTuple):
                 heads.append((name, sweep))
                 all_terms += terms
                 computed.add(place)
-            elif isinstance(operand.op, Folded):
+            elif isinstance(operand.op, Precomputed):
                 constants[name] = operand.op.node
                 computed.add(place)
         operands = [operand for place, operand in enumerate(anchor.operands) if place not in computed]

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax import lax
 
 from cubek_jax.primitives import fused
 from cubek_jax.programs.fusion import graph as nodes
+from cubek_jax.programs.fusion import storing
 from cubek_jax.programs.fusion.graph import Graph, Node, in_order
 from cubek_jax.programs.fusion.kernels import Kernel
-from pallas_kernels.problems import sweep
+from pallas_kernels.problems import dtypes, sweep
 from pallas_kernels.problems.spread import Shape, cuts_of
 from pallas_kernels.support import compat, jaxprs
 
@@ -19,32 +21,48 @@ Value = Any  # An array, a token or a ref, or a list of the results of one node.
 
 
 def run(
-    graph: Graph, kernels: Sequence[Kernel], arguments: Sequence[Value], shapes: Sequence[Shape]
+    graph: Graph,
+    kernels: Sequence[Kernel],
+    launch: fused.Launch,
+    arguments: Sequence[Value],
+    shapes: Sequence[Shape],
 ) -> list[Value]:
     """The graph's results, in these shapes."""
     givers = {node: kernel for kernel in kernels for node in kernel.results.values()}
     values: dict[Node, Value] = {}
-    for node in in_order([*graph.effects, *graph.results], lambda node: givers.get(node, node).operands):
-        if node not in values:
-            operands = [values[operand] for operand in givers.get(node, node).operands]
-            values |= (
-                _launch(givers[node], operands)
-                if node in givers
-                else {node: _in_lax(node, operands, arguments)}
-            )
+    order = in_order([*graph.effects, *graph.results], lambda node: givers.get(node, node).operands)
+    compared = {operand for node in order if storing.tests_equality(node) for operand in node.operands}
+    for node in order:
+        if node in values:
+            continue
+        operands = [values[operand] for operand in givers.get(node, node).operands]
+        if node in givers:
+            values |= _launched(givers[node], launch, operands)
+        elif node in compared and isinstance(node.op, nodes.Map) and dtypes.is_float(node.dtype):
+            # XLA too would compute it again for each reader, and contract it differently.
+            values[node] = lax.optimization_barrier(_in_lax(node, operands, arguments))
+        else:
+            values[node] = _in_lax(node, operands, arguments)
     return [_shaped(values[node], shape) for node, shape in zip(graph.results, shapes, strict=True)]
 
 
-def _launch(kernel: Kernel, arrays: Sequence[jax.Array]) -> dict[Node, jax.Array]:
-    constants = [functools.partial(_evaluated, node) for node in kernel.constants]
+def _launched(kernel: Kernel, launch: fused.Launch, arrays: Sequence[jax.Array]) -> dict[Node, jax.Array]:
+    constants = tuple(functools.partial(_evaluated, node) for node in kernel.constants)
     with compat.in_scope(kernel.scope):
-        results = fused.bind(kernel.name, kernel.problem, arrays, constants)
+        given = launch(kernel.name, kernel.problem, constants, arrays)
+    results = dict(zip(kernel.problem.results, given, strict=True))
     return {node: results[name] for name, node in kernel.results.items()}
 
 
-def _evaluated(node: Node) -> jax.Array:
-    with jax.ensure_compile_time_eval():
-        return run(Graph([node], []), [], [], [node.shape])[0]
+def _evaluated(node: Node) -> np.ndarray:
+    """Step by step, so the checks that the user asked for would see values that a `jit` never shows."""
+    with (
+        jax.ensure_compile_time_eval(),
+        jax.debug_nans(False),
+        jax.debug_infs(False),
+        jax.transfer_guard("allow"),
+    ):
+        return np.asarray(run(Graph([node], []), [], fused.describe, [], [node.shape])[0])
 
 
 def _shaped(value: Value, shape: Shape) -> Value:

@@ -8,16 +8,14 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from cubek_jax.programs.fusion.graph import Anchor, Constant, Fold, Map, Node
+from cubek_jax.programs.fusion.graph import Anchor, Constant, Fold, Map, Node, Readers
 from pallas_kernels import native
 from pallas_kernels.problems import Pool, Product, Quantized
 from pallas_kernels.problems.epilogue import PRIMITIVES
 from pallas_kernels.problems.geometry import MAX_AXIS
 from pallas_kernels.problems.spread import Cuts, Spread, cuts_in, cuts_of, shape_with
 
-Readers = Mapping[Node, Sequence[Node | None]]
-
-# Smaller arrays are the per-channel arithmetic, which XLA runs in about a microsecond.
+# XLA folds or broadcasts a smaller array in about a microsecond.
 _SMALLEST = 1 << 12
 # In elements. Along a shorter last axis, most of a vector would be idle.
 _SHORTEST_ROW = 8
@@ -28,7 +26,7 @@ _WRITING = 3
 # A product loads an operand once more for about every so many products that each element is in.
 _PRODUCTS_PER_LOAD = 512
 # These bound the code of one formula, and the streams of memory that it follows.
-_MOST_WORK, _MOST_ARRAYS = 192, 8
+_LONGEST_FORMULA, _MOST_ARRAYS = 192, 8
 
 
 def is_swept(node: Node) -> bool:
@@ -41,7 +39,9 @@ def is_swept(node: Node) -> bool:
         spreads = (node.op.spread,)
     else:
         return False
-    return _SMALLEST <= spreads[0].size <= MAX_AXIS and _has_shape(spreads[0].size, cuts_in(spreads))
+    size, cuts = spreads[0].size, cuts_in(spreads)
+    is_by_channel = isinstance(node.op, Map) and not cuts
+    return (is_by_channel or size >= _SMALLEST) and size <= MAX_AXIS and _has_shape(size, cuts)
 
 
 def _has_shape(size: int, cuts: Cuts) -> bool:
@@ -109,7 +109,7 @@ def inlined(readers: Readers) -> set[Node]:
     for node in filter(swept.__contains__, readers):
         expression = _expression(node, expressions)
         size = node.operands[0].size if isinstance(node.op, Fold) else node.size
-        is_too_long = expression.work > _MOST_WORK or len(expression.arrays) > _MOST_ARRAYS
+        is_too_long = expression.work > _LONGEST_FORMULA or len(expression.arrays) > _MOST_ARRAYS
         if is_too_long or not _has_shape(size, expression.cuts):
             for operand in node.operands:
                 expressions.pop(operand, None)
@@ -137,9 +137,13 @@ def _needs_exact_operands(node: Node) -> bool:
     """Two kernels may contract one formula differently, and then a value would not equal its own maximum."""
     if isinstance(node.op, Fold):
         return node.op.kind in ("max", "min")
-    assert isinstance(node.op, Map)
+    return tests_equality(node)
+
+
+def tests_equality(node: Node) -> bool:
+    """Whether it compares two computed values for that."""
     varying = {operand for operand in node.operands if not isinstance(operand.op, Constant)}
-    return node.op.operation.name in ("eq", "ne") and len(varying) > 1
+    return isinstance(node.op, Map) and node.op.operation.name in ("eq", "ne") and len(varying) > 1
 
 
 def _users(readers: Readers, free: set[Node]) -> dict[Node, set[Node | None]]:
