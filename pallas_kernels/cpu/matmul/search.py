@@ -59,7 +59,9 @@ def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
         for side in _SEARCH_ORDER:
             trials = [(*block[:side], size, *block[side + 1 :]) for size in choices[side]]
             start = min(bisect.bisect_left(trials, block), len(trials) - 1)
-            block = _downhill(trials, start, functools.partial(estimate, base))
+            # With few rows the time is that of streaming, which has several valleys.
+            tolerance = math.inf if _rows(axes) <= _THIN else _CLEARLY_WORSE
+            block = _downhill(trials, start, functools.partial(estimate, base), tolerance)
         return block
 
     def multiplying(base: Blueprint) -> float:
@@ -77,12 +79,14 @@ def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
     return sorted(estimates, key=estimates.__getitem__)
 
 
-def _downhill(blocks: Sequence[Block], start: int, estimate: Callable[[Block], float]) -> Block:
-    """The best that is met on walking both ways from `start`, until it gets clearly worse."""
+def _downhill(
+    blocks: Sequence[Block], start: int, estimate: Callable[[Block], float], tolerance: float
+) -> Block:
+    """The best that is met on walking both ways from `start`, until one is `tolerance` times worse."""
     best = blocks[start]
     for way in (blocks[start + 1 :], blocks[:start][::-1]):
         for block in way:
-            if estimate(block) > _CLEARLY_WORSE * estimate(best):
+            if estimate(block) > tolerance * estimate(best):
                 break
             best = min(best, block, key=estimate)
     return best
