@@ -2,6 +2,7 @@ import dataclasses
 import gc
 import os
 
+import jax
 import pytest
 
 from pallas_kernels import native
@@ -9,6 +10,8 @@ from pallas_kernels.planning import device
 
 # Tracing makes millions of short-lived objects. At Python's 700, collecting them is much of its time.
 gc.set_threshold(200_000)
+# On these tiny arrays XLA's LLVM passes take longer than all else. Our kernels compile as always.
+jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(autouse=True, scope="session")

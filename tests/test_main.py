@@ -1,5 +1,6 @@
 """`python -m cubek_jax`."""
 
+import os
 import re
 import subprocess
 import sys
@@ -11,9 +12,9 @@ from cubek_jax.tools.trainer import main as trainer
 
 
 def run(*flags):
-    return subprocess.run(
-        [sys.executable, "-m", "cubek_jax", *flags], capture_output=True, text=True, check=False
-    )
+    command = [sys.executable, "-m", "cubek_jax", *flags]
+    environment = os.environ | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
 
 
 def test_it_trains_on_the_users_data(tmp_path):

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pallas_kernels.cpu.matmul import grid
 from pallas_kernels.cpu.matmul.stages import Stage
 from pallas_kernels.cpu.matmul.tiling import Tiling
-from pallas_kernels.cpu.speeds import OPERATIONS_PER_CYCLE, WAKE_CYCLES
+from pallas_kernels.cpu.speeds import MEMORY_BYTES_PER_CYCLE, OPERATIONS_PER_CYCLE, WAKE_CYCLES
 from pallas_kernels.native.hints import LINES_PER_SHARE
 from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.problems.contraction import Dims, axes_of
@@ -49,7 +49,7 @@ _BLOCK_ENTRY = 200
 
 # Reading a block.
 _READ_BYTES_PER_CYCLE = 20  # Within a run, most of the wait for memory passes while other work is done.
-_RUN_START = 40  # Until the hardware prefetcher has found a new run.
+_RUN_START, _BARE_RUN_START = 40, 200  # Until the hardware prefetcher has found a new run.
 _STREAMS = 8  # The runs that the prefetcher follows at once.
 _DOUBLINGS_TO_CROWD = 3  # With so many doublings of the streams, it follows none...
 _PER_CROWDED_ELEMENT = 0.6  # ...and each element costs this.
@@ -232,7 +232,12 @@ def _reading(tiling: Tiling, stage: Stage, uses: int, crowding: float, device: C
     size = elements * (stored.quantization.bits / 8 if stored else stage.view.dtype.itemsize)
     head = tiling.problem.burden(stage.view.name)
     arrays = max(head.arrays, 1) if head else 1
-    fetching = arrays * (max(size, runs * CACHE_LINE) / _READ_BYTES_PER_CYCLE + runs * _RUN_START)
+    # Under a single row each element is used once, so no work hides the wait for it.
+    is_bare = uses == 1 and tiling.blueprint.partition.m == 1
+    rate, start = (
+        (MEMORY_BYTES_PER_CYCLE, _BARE_RUN_START) if is_bare else (_READ_BYTES_PER_CYCLE, _RUN_START)
+    )
+    fetching = arrays * (max(size, runs * CACHE_LINE) / rate + runs * start)
     if any(stage is early for early in tiling.fetched_early):
         shares, lines = math.prod(tiling.partitions), tiling.lines(stage)
         asked = min(lines, arrays * shares * LINES_PER_SHARE)
