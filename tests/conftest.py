@@ -23,6 +23,14 @@ def own_files(tmp_path_factory):
 
 
 @pytest.fixture
+def optimizing_xla():
+    """For tests that look at XLA's code, or at its last digits."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture
 def two_avx2_cores():
     """Plans as for that CPU on any host, for tests of choices that depend on the CPU."""
     planned_for = dataclasses.replace(device.AVX2, name="other")

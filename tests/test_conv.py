@@ -53,6 +53,10 @@ def test_input_that_no_window_touches_has_a_zero_gradient():
     )
 
 
+def test_one_input_channel_whose_first_phase_has_no_taps():
+    check("conv", *random((2, 11, 20, 1), (3, 3, 1, 5)), strides=(2, 1), dilation=(2, 1), padding=1)
+
+
 def test_output_padding_up_to_the_dilation():
     check("conv_transpose", *random((2, 5, 3), (2, 4, 3), (4,)), dilation=3, output_padding=2, padding=1)
 

@@ -127,6 +127,7 @@ def assert_fused(op, arrays, epilogue, tolerance=1e-5, **options):
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.usefixtures("optimizing_xla")
 def test_activations_run_in_the_kernel_and_are_differentiated(name):
     text = assert_fused(ck.matmul, random((7, 12), (12, 21), (21,)), ACTIVATIONS[name])
     assert text.count("custom_call") == 1

@@ -12,7 +12,7 @@ from pallas_kernels.planning.device import Gpu
 
 
 @pytest.fixture(autouse=True)
-def _recent_jax():
+def _recent_jax(optimizing_xla):
     if jax.__version_info__ < (0, 11, 2):
         stop = pytest.fail if os.environ.get("CUBEK_REQUIRE_HOPPER") else pytest.skip
         stop(f"the Hopper kernels need jax 0.11.2, not {jax.__version__}")

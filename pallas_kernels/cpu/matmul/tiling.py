@@ -151,9 +151,12 @@ class Tiling:
 
     @functools.cached_property
     def shares_phases(self) -> bool:
-        """Whether the left stage is packed once for all stride phases, with room for their shifts."""
-        view = self.contraction.lhs
-        if not self.contraction.phases or self.steps > 1 or self.blueprint.lhs_order == "unpacked":
+        """Whether the left stage is packed once for all stride phases, with room for their shifts.
+
+        That cannot be the weights, of which each phase has other taps.
+        """
+        view, is_packed = self.contraction.lhs, self.blueprint.lhs_order != "unpacked"
+        if not (self.contraction.phases and view.name == "y" and self.steps == 1 and is_packed):
             return False
         runs = (run for run in self._runs(view) if view.dims[run.dim].shift)
         return all(run.step == 1 and run.terms == view.dims[run.dim].terms for run in runs)
