@@ -52,27 +52,36 @@ def gains_when_fused(
     return gains(primitive, result, operands, parameters)
 
 
-def _is_large_matmul(result: Aval, parameters: Parameters, lhs: Aval, rhs: Aval) -> bool:
-    (_, summed), (left_batch, batch) = parameters["dimension_numbers"]
+def _matrices(parameters: Parameters, lhs: Aval, rhs: Aval) -> tuple[int, int, int, int]:
+    """How many products a dot has, and their M, K and N."""
+    (_, summed), (_, batch) = parameters["dimension_numbers"]
     count, depth = (math.prod(rhs.shape[axis] for axis in axes) for axes in (batch, summed))
-    least = min(depth, lhs.size // (count * depth), rhs.size // (count * depth))
-    is_last = lhs.ndim - 1 in left_batch or rhs.ndim - 1 in batch
-    return not is_last and least > _THIN and result.size * depth >= _FEWEST_PRODUCTS
+    return count, lhs.size // (count * depth), depth, rhs.size // (count * depth)
+
+
+def _is_batch_last(parameters: Parameters, lhs: Aval, rhs: Aval) -> bool:
+    """XLA runs its vectors along a batch axis that is last, where ours would transpose it first."""
+    _, (left_batch, batch) = parameters["dimension_numbers"]
+    return lhs.ndim - 1 in left_batch or rhs.ndim - 1 in batch
+
+
+def _is_large_matmul(result: Aval, parameters: Parameters, lhs: Aval, rhs: Aval) -> bool:
+    _, rows, depth, columns = _matrices(parameters, lhs, rhs)
+    is_large = min(rows, depth, columns) > _THIN and result.size * depth >= _FEWEST_PRODUCTS
+    return is_large and not _is_batch_last(parameters, lhs, rhs)
 
 
 def _dot(result: Aval, parameters: Parameters, lhs: Aval, rhs: Aval) -> bool:
     """Ours win on batches, on narrow dtypes, and on thin products, such as a few rows times a large layer."""
-    (left_summed, summed), (left_batch, batch) = parameters["dimension_numbers"]
-    count, depth = (math.prod(rhs.shape[axis] for axis in axes) for axes in (batch, summed))
-    rows, columns = lhs.size // (count * depth), rhs.size // (count * depth)
+    (left_summed, _), (_, batch) = parameters["dimension_numbers"]
+    count, rows, depth, columns = _matrices(parameters, lhs, rhs)
     is_narrow = rhs.dtype.itemsize < 4
     if depth == 1 or result.size * depth < _FEWEST_PRODUCTS:
         return False
     if not is_narrow and columns <= _THIN and depth > _WIDE:  # One or two panels, at 0.6 to 0.8.
         return False
     if batch:
-        # XLA runs its vectors along a batch axis that is last, where ours would transpose it first.
-        is_last = lhs.ndim - 1 in left_batch or rhs.ndim - 1 in batch
+        is_last = _is_batch_last(parameters, lhs, rhs)
         return (
             count >= _SMALLEST_BATCH and not is_last and columns >= (_FEW_TERMS if is_narrow else _NARROWEST)
         )

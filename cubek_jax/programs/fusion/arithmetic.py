@@ -182,7 +182,7 @@ class _Sums:
         if inner != axes and math.prod(term.shape[axis] for axis in inner) < _FEWEST_SHARING:
             return None
         # Terms are divided by their maximum just because their own sum might overflow.
-        if _follows(factor.node, _is_extreme):
+        if _follows(factor.node, lambda fold: fold.is_extreme):
             return None
         would_wait = self.may_fold and inner == axes and _follows(factor.node, lambda fold: True)
         if not (total := self._further(term, inner, may_fold=would_wait)):
@@ -218,10 +218,6 @@ class _Sums:
             return moved
         squares = apply(lax.add_p, second, apply(lax.mul_p, shift, apply(lax.add_p, first, moved)))
         return apply(lax.max_p, squares, View.of(builder.constant(0, x.dtype)))  # Rounding may go below it.
-
-
-def _is_extreme(node: Node) -> bool:
-    return isinstance(node.op, Fold) and node.op.kind in ("max", "min")
 
 
 def _is_square(node: Node) -> bool:

@@ -125,6 +125,11 @@ class Node:
         is_result = self.op == Pick(0) and isinstance(self.operands[0].op, Anchor)
         return self.operands[0] if is_result else None
 
+    @property
+    def is_extreme(self) -> bool:
+        """Whether it folds to a maximum or a minimum."""
+        return isinstance(self.op, Fold) and self.op.kind in ("max", "min")
+
     def __hash__(self) -> int:
         """Sets of nodes then have one order in every process, and so have the kernels."""
         return self.number

@@ -135,9 +135,7 @@ def _pinned(readers: Readers, swept: set[Node]) -> Iterator[Node]:
 
 def _needs_exact_operands(node: Node) -> bool:
     """Two kernels may contract one formula differently, and then a value would not equal its own maximum."""
-    if isinstance(node.op, Fold):
-        return node.op.kind in ("max", "min")
-    return tests_equality(node)
+    return node.is_extreme or tests_equality(node)
 
 
 def tests_equality(node: Node) -> bool:
