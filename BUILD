@@ -26,7 +26,7 @@ py_binary(
 py_library(
     name = "benchmarks",
     srcs = glob(["benchmarks/**/*.py"]),
-    data = ["benchmarks/workloads.json"],
+    data = glob(["benchmarks/**/*.json"]),
     deps = [":cubek_jax"],
 )
 
@@ -51,6 +51,13 @@ py_library(
         "whole_models",
     ]
 ]
+
+py_binary(
+    name = "survey_benchmark",
+    srcs = ["benchmarks/survey/__main__.py"],
+    main = "benchmarks/survey/__main__.py",
+    deps = [":benchmarks"],
+)
 
 py_library(
     name = "testing",

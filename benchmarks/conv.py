@@ -32,14 +32,19 @@ def ours(spec: ops.Spec) -> ops.Spelling:
     return functools.partial(op, **{name: spec.get(name, default) for name, default in _DEFAULTS.items()})
 
 
+def _per_axis(spec: ops.Spec, name: str) -> list[int]:
+    return np.broadcast_to(spec[name], len(spec["window"])).tolist()
+
+
 def _xla(spec: ops.Spec, x: jax.Array, w: jax.Array) -> jax.Array:
     rank = len(spec["window"])
-    strides, dilation = [spec["strides"]] * rank, [spec["dilation"]] * rank
+    strides, dilation, sides = (_per_axis(spec, name) for name in ("strides", "dilation", "padding"))
     layouts: Any = tuple(layout.replace("*", "DHW"[-rank:]) for layout in ("N*C", "*IO", "N*C"))
     if spec["family"] == "transposed":
-        padding = [((taps - 1) * spec["dilation"] - spec["padding"],) * 2 for taps in spec["window"]]
+        axes = zip(spec["window"], dilation, sides, strict=True)
+        padding = [((taps - 1) * gap - side,) * 2 for taps, gap, side in axes]
         return lax.conv_transpose(x, w, strides, padding, dilation, layouts, transpose_kernel=True)
-    padding = [(spec["padding"],) * 2] * rank
+    padding = [(side, side) for side in sides]
     return lax.conv_general_dilated(x, w, strides, padding, None, dilation, layouts, spec["groups"])
 
 
@@ -51,7 +56,7 @@ def _torch(spec: ops.Spec, x: harness.Tensor, w: harness.Tensor) -> harness.Tens
     if rank == 1:
         x, w = x[:, None], w[None]
     options = {
-        name: [_DEFAULTS[name], spec[name]] if rank == 1 else [spec[name]] * rank
+        name: [_DEFAULTS[name]] * (rank == 1) + _per_axis(spec, name)
         for name in ("strides", "padding", "dilation")
     }
     name = f"conv{'_transpose' * (spec['family'] == 'transposed')}{max(rank, 2)}d"
@@ -63,7 +68,7 @@ def _torch(spec: ops.Spec, x: harness.Tensor, w: harness.Tensor) -> harness.Tens
 
 
 def _suits_winograd(spec: ops.Spec) -> bool:
-    return (spec["window"], spec["strides"], spec["dilation"]) == ([3, 3], 1, 1)
+    return spec["window"] == [3, 3] and {*_per_axis(spec, "strides"), *_per_axis(spec, "dilation")} == {1}
 
 
 def _print_errors(x: jax.Array, w: jax.Array, algorithms: dict[str, ops.Spelling]) -> None:

@@ -21,7 +21,7 @@ from benchmarks import machine
 # Each peer, with the package that it needs.
 _PEERS = {"xla": "jax", "torch": "torch", "onnx": "onnxruntime"}
 
-WORKLOADS = flags.DEFINE_list("workloads", [], "Names or families of workloads; by default all.")
+WORKLOADS = flags.DEFINE_list("workloads", [], "Names, families or models of workloads; by default all.")
 PEERS = flags.DEFINE_list(
     "peers",
     ["xla", "torch"],
@@ -76,10 +76,14 @@ def peers() -> list[str]:
 
 def chosen(specs: Sequence[Spec]) -> list[Spec]:
     """The workloads that `--workloads` names."""
-    known = {spec[key] for spec in specs for key in ("name", "family") if key in spec}
+
+    def names(spec: Spec) -> set[str]:
+        return {spec[key] for key in ("name", "family", "model") if key in spec}
+
+    known = set().union(*map(names, specs))
     if unknown := set(WORKLOADS.value) - known:
         raise app.UsageError(f"unknown workloads {sorted(unknown)}; choose from {sorted(known)}")
-    return [spec for spec in specs if {spec["name"], spec.get("family")} & set(WORKLOADS.value or known)]
+    return [spec for spec in specs if names(spec) & set(WORKLOADS.value or known)]
 
 
 def workloads(kind: str) -> list[Spec]:
@@ -166,7 +170,7 @@ def _line(row: Row) -> str:
     return " | ".join(cells)
 
 
-def run(title: str, cases: Iterable[Callable[[], Case]]) -> None:
+def run(title: str, cases: Iterable[Callable[[], Case]]) -> list[Row]:
     """Builds, checks, times and prints one case at a time. A ratio above 1 means that ours is faster."""
     logging.set_verbosity(logging.WARNING)
     peak, builders, rows = machine.peak(), list(cases), []
@@ -190,3 +194,4 @@ def run(title: str, cases: Iterable[Callable[[], Case]]) -> None:
             "rows": rows,
         }
         pathlib.Path(JSON.value).write_text(json.dumps(report, indent=1) + "\n")
+    return rows

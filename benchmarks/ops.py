@@ -153,12 +153,17 @@ def case(
     )
 
 
-def main(kind: str, build: Callable[[Spec], harness.Case], argv: Sequence[str]) -> None:
+def start(argv: Sequence[str]) -> str:
+    """Acts on the flags, and says what they time."""
     if argv[1:]:
         raise app.UsageError(f"unexpected arguments {argv[1:]}")
     if DTYPE.value == "float64":
         jax.config.update("jax_enable_x64", True)
+    return f"{DTYPE.value}, {'forward and gradients' if PASS.value == 'both' else 'forward'}"
+
+
+def main(kind: str, build: Callable[[Spec], harness.Case], argv: Sequence[str]) -> None:
+    passes = start(argv)
     own = SHAPE.value and [{"name": "shape", "family": kind} | json.loads(SHAPE.value)]
     specs = own or harness.chosen(harness.workloads(kind))
-    passes = "forward and gradients" if PASS.value == "both" else "forward"
-    harness.run(f"{kind}, {DTYPE.value}, {passes}", [functools.partial(build, spec) for spec in specs])
+    harness.run(f"{kind}, {passes}", [functools.partial(build, spec) for spec in specs])
