@@ -41,7 +41,7 @@ def _name(spec: Spec) -> str:
     if "x" not in spec:
         product = sizes([spec[name] for name in ("batch", "m", "k", "n") if name in spec])
         return f"matmul {product}{'t' * spec.get('transpose_b', False)}"
-    words = [spec.get("op", spec["family"]), sizes(spec["x"])]
+    words = [str(spec.get("op", spec["family"])), sizes(spec["x"])]
     words += [f"w{sizes(spec['window'])}"] if "window" in spec else []
     words += [f"{letter}{sizes(spec[name])}" for name, letter in _OPTIONS.items() if name in spec]
     return " ".join(words + ([f"to{spec['out_channels']}"] if "out_channels" in spec else []))

@@ -8,7 +8,7 @@ from pallas_kernels.cpu.call import Launcher
 from pallas_kernels.cpu.convolution import direct, winograd
 from pallas_kernels.cpu.fusion import fused, sweep
 from pallas_kernels.cpu.matmul import routine as matmul
-from pallas_kernels.cpu.pooling import pool, unpool
+from pallas_kernels.cpu.pooling import pool, running, unpool
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.routine import Backend, Routine
 from pallas_kernels.problems import Elementwise, Fused, Pool, Product, Reduction, Sweep, Unpool, dtypes
@@ -34,6 +34,7 @@ _UNFUSED: Backend[Cpu, Launcher] = Backend(
             winograd.candidates,
         ),
         Routine("pool", Pool, pool.plan, pool.cost, pool.launch),
+        Routine("running", Pool, running.plan, running.cost, running.launch, running.accepts),
         Routine("unpool", Unpool, unpool.plan, unpool.cost, unpool.launch),
         Routine("reduction", Reduction, reduction.plan, reduction.cost, reduction.launch),
         Routine("elementwise", Elementwise, elementwise.plan, elementwise.cost, elementwise.launch),

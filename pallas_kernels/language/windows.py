@@ -4,13 +4,16 @@ The pools of every backend, and the stride phases of every convolution, are writ
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.language.indices import Index, maximum, minimum, steps
+from pallas_kernels.language.indices import Index, int32, maximum, minimum, steps
 from pallas_kernels.problems import Pool
 from pallas_kernels.problems.contraction import Contraction, first_outputs, shift_names
 from pallas_kernels.problems.geometry import Adaptive, Window
@@ -173,3 +176,9 @@ def tap(problem: Pool, reaches: Sequence[Reach], visit: Visit) -> Index:
     for window, along, i in zip(problem.windows, reaches, visit, strict=True):
         place = place * window.taps + along.tap(i)
     return place
+
+
+def divisor(axes: Sequence[Axis], output: Sequence[Index], dtype: np.dtype) -> jax.Array:
+    """What an average divides by."""
+    counts = [axis.divisor(along) for axis, along in zip(axes, output, strict=True)]
+    return functools.reduce(jnp.multiply, [jnp.asarray(int32(count), dtype) for count in counts])

@@ -1,1 +1,1 @@
-"""Pooling on CPU: `pool.py` has every pass of every pool, and `unpool.py` has `max_unpool`."""
+"""Pooling on CPU: `pool.py` gathers any window, `running.py` scans large ones, and `unpool.py` scatters."""

@@ -12,13 +12,14 @@ from pallas_kernels.cpu.call import Blocked
 from pallas_kernels.language.indices import Index, Indexer, Traced, clamp, indexer
 from pallas_kernels.planning.blueprint import Blueprint, Size
 from pallas_kernels.planning.device import Cpu
+from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Array, Pool, dtypes
-from pallas_kernels.problems.geometry import cdiv, round_up
+from pallas_kernels.problems.geometry import Window, cdiv, round_up
 
 # In vectors. It bounds the code that one position unrolls into.
 _WIDEST_PARTITION = 32
 # Channels are cut only until the cores have this many programs each, since whole rows read faster.
-_PROGRAMS_PER_CORE = 4
+PROGRAMS_PER_CORE = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,10 +42,20 @@ class Blocks:
         partition = cdiv(vectors, cdiv(vectors, most))
         programs = cdiv(max(problem.result.nbytes, problem.source.nbytes), speeds.BYTES_PER_PROGRAM)
         row_blocks = min(rows, cdiv(programs, problem.images))
-        channel_blocks = cdiv(min(programs, _PROGRAMS_PER_CORE * device.cores), problem.images * row_blocks)
+        channel_blocks = cdiv(min(programs, PROGRAMS_PER_CORE * device.cores), problem.images * row_blocks)
         stage = Size(cdiv(rows, row_blocks), cdiv(cdiv(vectors, partition), channel_blocks), 1)
         batch = max(problem.images // programs, 1)
         return Blocks(problem, Blueprint(Size(1, tile, 1), Size(1, partition, 1), stage, batch=batch))
+
+    def plan(self) -> Plan:
+        images, rows, channels = self.grid
+        checks = {
+            f"position{i}": isinstance(window, Window) and max(window.low, window.overhang) > 0
+            for i, window in enumerate(self.problem.windows)
+        }
+        checks["channel"] = self.problem.channels % self.blueprint.block.n != 0
+        checked = tuple(axis for axis, is_checked in checks.items() if is_checked)
+        return Plan(self.problem, "cpu", self.blueprint, (rows, channels, images), checked, origin="inferred")
 
     @property
     def grid(self) -> tuple[int, int, int]:
@@ -69,6 +80,10 @@ class Blocks:
     @staticmethod
     def whole(table: np.ndarray) -> Blocked:
         return Blocked(table.shape, table.dtype, pl.BlockSpec())
+
+    @property
+    def source_rows(self) -> int:
+        return self._source_rows[2]
 
     def first_source_row(self, block: Index) -> Index:
         """Blocks of the source overlap as windows do. Those at the edges are moved inside the array."""
@@ -103,7 +118,7 @@ class Blocks:
             image, row, channel = map(Traced, along_grid)
             return indexer(image * batch, self.first_source_row(row), *[0] * len(inner), channel * width)
 
-        rows = pl.Element(self._source_rows[2])
+        rows = pl.Element(self.source_rows)
         block = _tiling(images, batch), rows, *map(pl.Element, inner), _tiling(channels, width)
         return Blocked(self._shape(array), array.dtype, pl.BlockSpec(block, index_map))
 

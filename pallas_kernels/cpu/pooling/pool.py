@@ -22,6 +22,7 @@ import numpy as np
 from pallas_kernels import problems
 from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.call import Call, Launcher, program_id
+from pallas_kernels.cpu.pooling import scans
 from pallas_kernels.cpu.pooling.blocks import Blocks
 from pallas_kernels.language import loops, summation, windows
 from pallas_kernels.language.indices import Index, Refs, Traced, extent, indexer, int32, minimum, span, steps
@@ -30,34 +31,32 @@ from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Operands, Pool, Results, dtypes
-from pallas_kernels.problems.geometry import Window
+from pallas_kernels.problems.geometry import cdiv
 
-# A load, and a comparison and selection or an addition, take about two cycles for AVX2's eight lanes.
-_CYCLES_PER_TAP = 2 / 8
+# Cycles for one tap of one vector. A maximum that keeps its taps takes twice as long.
+_PER_TAP = {"max": 1, "max_pick": 1, "max_route": 1.3}
+_PER_TAP_OF_A_SUM = 0.6
+_VECTORS_PER_LOOP = 2  # The indices and the branch of a loop take as long as this many more.
 
 Carry = TypeVar("Carry")
 
 
 def plan(problem: Pool, blueprint: Blueprint | None, device: Cpu) -> Plan:
-    blocks = Blocks.inferred(problem, device)
-    images, rows, channels = blocks.grid
-    checks = {
-        f"position{i}": isinstance(window, Window) and max(window.low, window.overhang) > 0
-        for i, window in enumerate(problem.windows)
-    }
-    checks["channel"] = problem.channels % blocks.blueprint.block.n != 0
-    checked = tuple(axis for axis, is_checked in checks.items() if is_checked)
-    return Plan(problem, "cpu", blocks.blueprint, (rows, channels, images), checked, origin="inferred")
+    return Blocks.inferred(problem, device).plan()
 
 
 def cost(problem: Pool, plan: Plan, device: Cpu) -> float:
     return speeds.streaming(
-        problems.nbytes(problem), _CYCLES_PER_TAP * _taps(problem), math.prod(plan.grid), device.cores
+        problems.nbytes(problem), _cycles(problem, plan), math.prod(plan.grid), device.cores
     )
 
 
-def _taps(problem: Pool) -> int:
-    return problem.taps.size * problem.window_size
+def _cycles(problem: Pool, plan: Plan) -> float:
+    assert plan.blueprint
+    vectors, width = plan.blueprint.partition.n, plan.blueprint.tile.n * plan.blueprint.partition.n
+    taps = problem.taps.size // problem.channels * problem.window_size * cdiv(problem.channels, width)
+    per_tap = _PER_TAP.get(problem.kind, _PER_TAP_OF_A_SUM) * (1 + problem.keeps_taps)
+    return taps * (vectors + _VECTORS_PER_LOOP) * per_tap
 
 
 def launch(problem: Pool, plan: Plan, operands: Operands[jax.Array], launcher: Launcher) -> Results:
@@ -73,8 +72,7 @@ def launch(problem: Pool, plan: Plan, operands: Operands[jax.Array], launcher: L
         inputs=blocks.operands | jax.tree.map(blocks.whole, tables),
         outputs=blocks.results,
         lanes=launcher.device.lanes(dtypes.accumulator(problem.source.dtype)),
-        flops=_taps(problem),
-        cycles=_CYCLES_PER_TAP * _taps(problem),
+        cycles=_cycles(problem, plan),
     )
     return launcher(call, {**operands, **jax.tree.map(jnp.asarray, tables)})
 
@@ -134,10 +132,9 @@ class _Gather:
 
     def max(self) -> Results:
         def step(visit: Visit, best: Results) -> Results:
-            challenger = {"result": self._source(visit), "taps": int32(self._tap(visit))}
-            value = challenger["result"]
-            wins = (value > best["result"]) | (value != value)
-            return {name: jnp.where(wins, challenger[name], best[name]) for name in best}
+            return scans.larger(
+                best, {"result": self._source(visit), "taps": jnp.asarray(int32(self._tap(visit)))}
+            )
 
         best = {"result": jnp.full(self.width, dtypes.lowest(self.problem.source.dtype), self._dtype)}
         if self.problem.keeps_taps:
@@ -194,8 +191,7 @@ class _Gather:
         return self.read("source", self._place(visit)).astype(self._dtype)
 
     def _divisor(self, output: Sequence[Index]) -> jax.Array:
-        counts = [axis.divisor(along) for axis, along in zip(self.axes, output, strict=True)]
-        return functools.reduce(jnp.multiply, [jnp.asarray(int32(count), self._dtype) for count in counts])
+        return windows.divisor(self.axes, output, self._dtype)
 
     def _fold(self, step: Callable[[Visit, Carry], Carry], carry: Carry, visit: Visit = ()) -> Carry:
         """Passes `carry` through `step` for each visit, in row-major order."""
