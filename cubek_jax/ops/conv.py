@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from cubek_jax.ops import arguments, products
+from cubek_jax.ops import arguments, eager, products
 from cubek_jax.ops.arguments import Padding, PerAxis
 from cubek_jax.primitives import sharding
 from pallas_kernels.errors import require
@@ -38,6 +38,7 @@ _ALGORITHMS: dict[str, Callable[[Sequence[Window], jax.Array, jax.Array], None]]
 }
 
 
+@eager.cached("x", "w", "bias")
 def conv(
     x: ArrayLike,
     w: ArrayLike,
@@ -102,6 +103,7 @@ def conv(
     )
 
 
+@eager.cached("x", "w", "bias")
 def conv_transpose(
     x: ArrayLike,
     w: ArrayLike,

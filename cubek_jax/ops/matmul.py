@@ -7,11 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from cubek_jax.ops import arguments, products
+from cubek_jax.ops import arguments, eager, products
 from cubek_jax.ops.quantize import QuantizedArray
 from pallas_kernels.problems.product import Form
 
 
+@eager.cached("a", "b", "bias")
 def matmul(
     a: ArrayLike | QuantizedArray,
     b: ArrayLike | QuantizedArray,

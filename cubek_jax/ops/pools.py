@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from cubek_jax.ops import arguments
+from cubek_jax.ops import arguments, eager
 from cubek_jax.ops.arguments import Padding, PerAxis
 from cubek_jax.primitives import sharding
 from cubek_jax.primitives.base import Arrays, Type
@@ -86,6 +86,7 @@ def _unpooled_backward(
 _unpooled.defvjp(_unpooled_forward, _unpooled_backward)
 
 
+@eager.cached("x")
 def max_pool(
     x: ArrayLike,
     window_shape: PerAxis,
@@ -119,6 +120,7 @@ def max_pool(
     return _max("max_pool", x, windows, return_indices, backend)
 
 
+@eager.cached("x")
 def avg_pool(
     x: ArrayLike,
     window_shape: PerAxis,
@@ -139,6 +141,7 @@ def avg_pool(
     return _average("avg_pool", x, windows, count_include_pad, backend)
 
 
+@eager.cached("x")
 def adaptive_avg_pool(x: ArrayLike, output_shape: PerAxis, *, backend: str | None = None) -> jax.Array:
     """The means of the windows `[floor(i * in / out), ceil((i + 1) * in / out))` on each spatial axis.
 
@@ -153,6 +156,7 @@ def adaptive_avg_pool(x: ArrayLike, output_shape: PerAxis, *, backend: str | Non
     return _average("adaptive_avg_pool", *_adaptive(x, output_shape), True, backend)
 
 
+@eager.cached("x")
 def adaptive_max_pool(
     x: ArrayLike, output_shape: PerAxis, *, return_indices: bool = False, backend: str | None = None
 ) -> Maxima:
@@ -160,6 +164,7 @@ def adaptive_max_pool(
     return _max("adaptive_max_pool", *_adaptive(x, output_shape), return_indices, backend)
 
 
+@eager.cached("y", "indices")
 def max_unpool(
     y: ArrayLike, indices: ArrayLike, output_shape: PerAxis, *, backend: str | None = None
 ) -> jax.Array:

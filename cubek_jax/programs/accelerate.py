@@ -94,9 +94,17 @@ class _Replacing(ForwardingTrace):
     ) -> object:
         if primitive not in RULES:
             return primitive.bind(*operands, **parameters)
+        if compat.is_eager():
+            return _in_one_dispatch(type(self), primitive, tuple(parameters.items()), *operands)
+        return self.replace(primitive, operands, parameters)
+
+    @classmethod
+    def replace(
+        cls, primitive: core.Primitive, operands: Sequence[jax.Array], parameters: Parameters
+    ) -> object:
         avals = list(map(jax.typeof, operands))
         result, _ = primitive.abstract_eval(*avals, **parameters)
-        if not (rule := self.rule(primitive, result, avals, parameters)):
+        if not (rule := cls.rule(primitive, result, avals, parameters)):
             return primitive.bind(*operands, **parameters)
         try:
             return _replaced(rule, result, operands, parameters)
@@ -104,8 +112,9 @@ class _Replacing(ForwardingTrace):
             with lax_rules.leaving(str(reason)):
                 return primitive.bind(*operands, **parameters)
 
+    @staticmethod
     def rule(
-        self, primitive: core.Primitive, result: Aval, avals: Sequence[Aval], parameters: Parameters
+        primitive: core.Primitive, result: Aval, avals: Sequence[Aval], parameters: Parameters
     ) -> Rule | None:
         return RULES[primitive]
 
@@ -121,14 +130,14 @@ class _Accelerating(_Replacing):
         return super().process(primitive, operands, parameters)
 
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
-        """The parameters of a primitive that holds programs."""
         for theirs, ours in _POLICIES.items():
             if parameters.get("policy") is theirs:
                 parameters = {**parameters, "policy": ours}
         return forwarding.with_jaxprs(parameters, lambda jaxpr: _rewritten(jaxpr) or jaxpr)
 
+    @staticmethod
     def rule(
-        self, primitive: core.Primitive, result: Aval, avals: Sequence[Aval], parameters: Parameters
+        primitive: core.Primitive, result: Aval, avals: Sequence[Aval], parameters: Parameters
     ) -> Rule | None:
         is_dot = primitive is primitives.dot_general_p
         if not _has_plain_sizes([*avals, result]):
@@ -156,6 +165,17 @@ class _Marking(_Accelerating):
             if is_marked
             else super().program(primitive, parameters)
         )
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _in_one_dispatch(
+    trace: type[_Replacing],
+    primitive: core.Primitive,
+    parameters: tuple[tuple[str, object], ...],
+    *operands: jax.Array,
+) -> object:
+    """Outside `jit`, so that the rule is chosen once for each type."""
+    return trace.replace(primitive, operands, dict(parameters))
 
 
 def _is_model(parameters: Parameters) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 from jax.extend import core, linear_util
+from jax.extend.core import primitives
 
 from pallas_kernels.support import compat, jaxprs
 from pallas_kernels.support.jaxprs import Jaxpr
@@ -24,13 +25,19 @@ class ForwardingTrace(compat.Trace):
     """
 
     # jit's fast path would skip this trace, which passes for its parent, unless something sets them apart.
-    _is_current = jax.make_user_context(default_value=False)
+    _current_kinds = jax.make_user_context(default_value=())
 
     def __init__(self, parent: compat.Trace) -> None:
         super().__init__()
         self.parent_trace, self.requires_low = parent, False
         # Flax refuses to update a module, such as a BatchNorm's statistics, under another trace than its own.
         self._weakref = parent._weakref
+        self._outer_kinds: tuple[type, ...] = parent._kinds if isinstance(parent, ForwardingTrace) else ()
+        self._kinds: tuple[type, ...] = tuple(dict.fromkeys((*self._outer_kinds, type(self))))
+
+    def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
+        """The parameters to bind for a primitive that holds programs."""
+        return parameters
 
     def process(
         self, primitive: core.Primitive, operands: Sequence[jax.Array], parameters: Parameters
@@ -46,12 +53,14 @@ class ForwardingTrace(compat.Trace):
     @classmethod
     @contextlib.contextmanager
     def current(cls) -> Iterator[None]:
-        with core.take_current_trace() as parent, core.set_current_trace(cls(parent)), cls._is_current(True):
-            yield
+        with core.take_current_trace() as parent:
+            trace = cls(parent)
+            with core.set_current_trace(trace), cls._current_kinds(trace._kinds):
+                yield
 
     @contextlib.contextmanager
     def _outside(self) -> Iterator[None]:
-        with core.set_current_trace(self.parent_trace), self._is_current(False):
+        with core.set_current_trace(self.parent_trace), self._current_kinds(self._outer_kinds):
             yield
 
     def _bind(
@@ -106,6 +115,18 @@ class ForwardingTrace(compat.Trace):
         return self._bind(primitive, arguments[:-1], arguments[-1], parameters)
 
     process_custom_vjp_call = process_custom_jvp_call
+
+
+def _call_jit(trace: compat.Trace, parameters: Parameters, run: Callable[[Parameters], object]) -> object:
+    """Outside all else, a `jit` is rewritten here and not bound. So only its first call runs any Python."""
+    if isinstance(trace, ForwardingTrace):
+        with trace._outside():
+            if compat.is_eager():
+                return run(trace.program(primitives.jit_p, parameters))
+    return run(parameters)
+
+
+compat.intercept_jit_calls(_call_jit)
 
 
 def carried(function: Callable[..., Result]) -> Callable[..., Result]:

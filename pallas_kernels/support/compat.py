@@ -16,21 +16,26 @@ from pallas_kernels.support.jaxprs import Aval, Equation
 
 with versions.relying_on("jax", jax.__version__):
     from jax._src import checkify, config, core, pjit, sharding_impls, source_info_util
+    from jax._src.array import ArrayImpl
     from jax._src.core import Trace
     from jax._src.core import auto_insert_reshard as match_varying_axes
+    from jax._src.core import trace_state_clean as is_eager
     from jax._src.dispatch import apply_primitive
     from jax._src.interpreters import ad, batching, mlir, partial_eval
     from jax._src.lax.lax import _convert_element_type, canonicalize_precision
     from jax._src.lib import xla_client
+    from jax._src.pjit import _run_python_pjit
     from jax._src.state.indexing import NDIndexer, Slice
     from jax._src.util import weakref_lru_cache
 
 __all__ = [
+    "ArrayImpl",
     "NDIndexer",
     "Slice",
     "Trace",
     "apply_primitive",
     "canonicalize_precision",
+    "is_eager",
     "match_varying_axes",
     "weakref_lru_cache",
 ]
@@ -94,6 +99,21 @@ def precede_jit_lowering(rule: Callable[..., Sequence[ir.Value] | None]) -> None
         return entry.rule(*arguments, **parameters) if results is None else results
 
     mlir._lowerings[pjit.jit_p] = dataclasses.replace(entry, rule=both)
+
+
+def intercept_jit_calls(rule: Callable[[Trace, Any, Callable[[Any], object]], object]) -> None:
+    """`rule(trace, parameters, run)` stands for `run(parameters)` in each call that leaves `jit`'s fast path.
+
+    If `run` finds no trace current, the next call like this one takes the fast path to what it compiled.
+    """
+
+    def intercepted(call: Any, *arguments: Any, **options: Any) -> object:
+        def run(parameters: Any) -> object:
+            return _run_python_pjit(call._replace(params=parameters), *arguments, **options)
+
+        return rule(core.trace_ctx.trace, call.params, run)
+
+    pjit._run_python_pjit = intercepted  # type: ignore[assignment]
 
 
 def forced_interpreter() -> object:

@@ -1,0 +1,103 @@
+"""Calls outside `jit` skip their Python, and still see every change to their arguments."""
+
+import contextlib
+import functools
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import cubek_jax as ck
+from cubek_jax.ops import products
+from cubek_jax.programs import accelerate
+
+pytestmark = pytest.mark.short
+
+A, B = np.ones((2, 3), np.float32), np.ones((3, 4), np.float32)
+SCALE = 1.0
+
+
+def _matmul(epilogue):
+    return float(ck.matmul(jnp.asarray(A), jnp.asarray(B), epilogue=epilogue)[0, 0])
+
+
+def _scaled(sums):
+    return sums * SCALE
+
+
+@contextlib.contextmanager
+def _never_called(owner, name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner, name, lambda *_, **__: pytest.fail(f"{name} ran again"))
+        yield
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: None,
+        lambda: jax.nn.relu,
+        lambda: functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
+        lambda: lambda sums: jnp.maximum(_scaled(sums), np.pi),
+    ],
+)
+def test_a_second_call_checks_and_traces_nothing(make):
+    first = _matmul(make())
+    with _never_called(products, "apply"):
+        assert _matmul(make()) == first
+
+
+def test_an_epilogue_is_traced_again_when_what_it_reads_changes(monkeypatch):
+    scale, listed, table, options, array = (
+        1.0,
+        [1.0],
+        {"scale": 1.0},
+        types.SimpleNamespace(scale=1.0),
+        np.ones(()),
+    )
+    epilogues = [
+        lambda sums: sums * scale,
+        lambda sums: sums * listed[0],
+        lambda sums: sums * table["scale"],
+        lambda sums: sums * options.scale,
+        lambda sums: sums * float(array),
+        lambda sums: (lambda: _scaled(sums))(),
+    ]
+    assert set(map(_matmul, epilogues)) == {3}
+    scale = listed[0] = table["scale"] = options.scale = array[()] = 2.0
+    monkeypatch.setitem(globals(), "SCALE", 2.0)
+    assert set(map(_matmul, epilogues)) == {6}
+
+
+def test_options_that_only_compare_equal_stay_apart():
+    x = jnp.ones((1, 4, 4, 2))
+    ck.max_pool(x, (1, 1), 1)
+    for window, strides in [((1, 1), True), ((1.0, 1), 1)]:
+        with pytest.raises(TypeError, match="integers"):
+            ck.max_pool(x, window, strides)
+    signs = [np.signbit(_matmul(lambda sums, zero=zero: sums * zero)) for zero in (0.0, -0.0)]
+    assert signs == [False, True]
+    with pytest.raises(TypeError, match="multiple values"):
+        ck.max_pool(x, 1, 1, strides=1)
+
+
+def test_accelerate_runs_no_rule_for_a_second_call_and_leaves_plain_calls_plain():
+    x, w = jnp.ones((1, 8, 6, 6)), jnp.ones((8, 8, 3, 3))
+    layer = jax.jit(lambda x: lax.conv(x, w, (1, 1), "SAME"))
+    # The two differ where a max pool's window holds a NaN.
+    pool = jax.jit(
+        jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID").sum())
+    )
+    nans = jnp.tile(jnp.float32([np.nan, 1])[None, :, None], (1, 1, 2))
+
+    def model():
+        return jnp.tanh(layer(x) + lax.conv(x, w, (1, 1), "SAME")), pool(nans)
+
+    plain, accelerated = model(), ck.accelerate(model)()
+    assert (plain[1] != accelerated[1]).all()
+    with _never_called(accelerate, "_rewritten"), _never_called(accelerate._Replacing, "replace"):
+        jax.tree.map(np.testing.assert_array_equal, ck.accelerate(model)(), accelerated)
+        jax.tree.map(np.testing.assert_array_equal, model(), plain)
