@@ -33,7 +33,7 @@ class ForwardingTrace(compat.Trace):
         # Flax refuses to update a module, such as a BatchNorm's statistics, under another trace than its own.
         self._weakref = parent._weakref
         self._outer_kinds: tuple[type, ...] = parent._kinds if isinstance(parent, ForwardingTrace) else ()
-        self._kinds: tuple[type, ...] = tuple(dict.fromkeys((*self._outer_kinds, type(self))))
+        self._kinds: tuple[type, ...] = (*self._outer_kinds, type(self))
 
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         """The parameters to bind for a primitive that holds programs."""
@@ -54,7 +54,7 @@ class ForwardingTrace(compat.Trace):
     @contextlib.contextmanager
     def current(cls) -> Iterator[None]:
         with core.take_current_trace() as parent:
-            trace = cls(parent)
+            trace = parent if type(parent) is cls else cls(parent)
             with core.set_current_trace(trace), cls._current_kinds(trace._kinds):
                 yield
 

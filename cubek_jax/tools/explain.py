@@ -23,7 +23,10 @@ from pallas_kernels.support.jaxprs import Atom, Aval, Equation, Jaxpr
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "rocm": "rocm", "tpu": "tpu"}
 # What a routine's blueprint is for, where that is not the problem itself.
-_BLUEPRINT_SUBJECTS = {"winograd": "the matmul between Winograd's transforms"}
+_BLUEPRINT_SUBJECTS = {
+    "winograd": "the matmul between Winograd's transforms",
+    "overlap_add": "the product whose frames are then added",
+}
 # The primitives that XLA runs as one loop with their neighbours, and those that it does not run at all.
 _FREE = frozenset({"reshape", "squeeze", *IDENTITIES})
 _LOOPED = frozenset({*PRIMITIVES, *_FREE, "broadcast_in_dim", "iota"})
@@ -214,7 +217,7 @@ def _reason(plan: Plan) -> str:
         return "an array is empty, so no kernel runs"
     is_hopper = plan.backend == "hopper"
     clauses = ["asked for" if plan.is_named else f"the default on {'Hopper' if is_hopper else 'CPU'}"]
-    subject = _BLUEPRINT_SUBJECTS.get(plan.routine)
+    subject = _BLUEPRINT_SUBJECTS.get((plan.core or plan).routine or "")
     if plan.origin:
         clauses.append(f"blueprint {plan.origin}, for {subject}" if subject else f"blueprint {plan.origin}")
     elif not is_hopper:

@@ -5,7 +5,7 @@ import functools
 
 from pallas_kernels.cpu import elementwise, reduction
 from pallas_kernels.cpu.call import Launcher
-from pallas_kernels.cpu.convolution import direct, winograd
+from pallas_kernels.cpu.convolution import direct, overlap_add, winograd
 from pallas_kernels.cpu.fusion import fused, sweep
 from pallas_kernels.cpu.matmul import routine as matmul
 from pallas_kernels.cpu.pooling import pool, running, unpool
@@ -25,6 +25,15 @@ _UNFUSED: Backend[Cpu, Launcher] = Backend(
         dataclasses.replace(_MATMUL, name="direct", accepts=direct.is_dense),
         dataclasses.replace(_MATMUL, name="depthwise", accepts=direct.is_depthwise),
         Routine(
+            "overlap_add",
+            Product,
+            overlap_add.plan,
+            overlap_add.cost,
+            overlap_add.launch,
+            overlap_add.accepts,
+            fuses=False,
+        ),
+        Routine(
             "winograd",
             Product,
             winograd.plan,
@@ -32,6 +41,7 @@ _UNFUSED: Backend[Cpu, Launcher] = Backend(
             winograd.launch,
             winograd.accepts,
             winograd.candidates,
+            fuses=False,
         ),
         Routine("pool", Pool, pool.plan, pool.cost, pool.launch),
         Routine("running", Pool, running.plan, running.cost, running.launch, running.accepts),

@@ -6,6 +6,8 @@ MEMORY_BYTES_PER_CYCLE = 6
 OPERATIONS_PER_CYCLE = 1.5
 # Until a sleeping worker takes its first program.
 WAKE_CYCLES = 30_000
+# One more kernel, with the wait for the one before.
+KERNEL_CYCLES = 20_000
 # A program of a kernel that only streams: long enough to hide its start, and within L2.
 BYTES_PER_PROGRAM = 256 << 10
 

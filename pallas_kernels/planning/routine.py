@@ -28,6 +28,7 @@ class Routine(Generic[Taken, Device, Launcher]):
       launch: runs a plan's kernels, each through the launcher.
       accepts: whether it can run the problem, under a forced blueprint if there is one.
       candidates: the blueprints most worth timing, from the inferred one on, if the routine can be tuned.
+      fuses: whether its kernel takes the problem's own arrays, and so can be given heads and a tail.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Routine(Generic[Taken, Device, Launcher]):
     launch: Callable[[Taken, Plan, Operands[jax.Array], Launcher], Results]
     accepts: Callable[[Taken, Blueprint | None], bool] = lambda problem, blueprint: True
     candidates: Callable[[Taken, Device], list[Blueprint]] | None = None
+    fuses: bool = True
 
 
 @dataclasses.dataclass(frozen=True)

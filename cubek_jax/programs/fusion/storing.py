@@ -51,12 +51,7 @@ def _has_shape(size: int, cuts: Cuts) -> bool:
 
 def takes_tail(node: Node) -> bool:
     """Whether it is the result of an anchor that can sweep it. A weight's update is left to XLA, in place."""
-    return bool(node.anchor and node.is_activation and _is_direct(node.anchor))
-
-
-def _is_direct(anchor: Node) -> bool:
-    assert isinstance(anchor.op, Anchor)
-    return isinstance(anchor.op.problem, Pool) or anchor.op.problem.form.algorithm == "direct"
+    return bool(node.anchor and node.is_activation)
 
 
 def head_places(anchor: Node) -> dict[str, int]:
@@ -64,7 +59,7 @@ def head_places(anchor: Node) -> dict[str, int]:
     assert isinstance(anchor.op, Anchor)
     places, place = {}, 0
     for name, operand in anchor.op.problem.operands.items():
-        if name not in ("bias", "taps") and not isinstance(operand, Quantized) and _is_direct(anchor):
+        if name not in ("bias", "taps") and not isinstance(operand, Quantized):
             places[name] = place
         place += 2 if isinstance(operand, Quantized) else 1
     return places

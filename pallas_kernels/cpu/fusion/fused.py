@@ -10,7 +10,7 @@ from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.planning.routine import Backend
-from pallas_kernels.problems import Fused, Operands, Results
+from pallas_kernels.problems import Fused, Operands, Results, Sweep
 
 Cores = Backend[Cpu, Launcher]
 
@@ -29,16 +29,28 @@ def launch(
 ) -> Results:
     """Where the core's kernel does not give finished blocks, the tail is a kernel of its own."""
     assert plan.core and plan.blueprint
-    is_finished = plan.blueprint.split_k == 1 and not plan.left_to_xla
-    fusing = _Fusing(
-        launcher.settings, launcher.interprets, inner=launcher, problem=problem, has_tail=is_finished
-    )
-    core = dataclasses.replace(plan.core, op=plan.op)
-    results = cores.routine(core).launch(core.problem, core, operands, fusing)
+    core, routine = dataclasses.replace(plan.core, op=plan.op), cores.routine(plan.core)
+    if routine.fuses:
+        is_finished = plan.blueprint.split_k == 1 and not plan.left_to_xla
+        fusing = _Fusing(
+            launcher.settings, launcher.interprets, inner=launcher, problem=problem, has_tail=is_finished
+        )
+        results = routine.launch(core.problem, core, operands, fusing)
+    else:
+        stored = {name: _stored(name, head, plan, operands, launcher) for name, head in problem.heads}
+        results = routine.launch(core.problem, core, {**operands, **stored}, launcher)
     if not problem.tail or "result" not in results:
         return results
     terms = {name: operands.get(f"tail.{name}", results["result"]) for name in problem.tail.operands}
     return results | sweep.launch(problem.tail, plan, terms, launcher)
+
+
+def _stored(
+    name: str, head: Sweep, plan: Plan, operands: Operands[jax.Array], launcher: Launcher
+) -> jax.Array:
+    terms = {own: operands[f"{name}.{own}"] for own in head.operands}
+    (values,) = sweep.launch(head, plan, terms, launcher).values()
+    return values
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pallas_kernels.cpu.matmul import grid
 from pallas_kernels.cpu.matmul.stages import Stage
 from pallas_kernels.cpu.matmul.tiling import Tiling
-from pallas_kernels.cpu.speeds import MEMORY_BYTES_PER_CYCLE, OPERATIONS_PER_CYCLE, WAKE_CYCLES
+from pallas_kernels.cpu.speeds import KERNEL_CYCLES, MEMORY_BYTES_PER_CYCLE, OPERATIONS_PER_CYCLE, WAKE_CYCLES
 from pallas_kernels.native.hints import LINES_PER_SHARE
 from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.problems.contraction import Dims, axes_of
@@ -27,6 +27,7 @@ _POINTER_REGISTERS = 7  # Those that the loops leave free. Each further row's ad
 _FMA_LATENCY = 4.2
 _PER_LOAD = 0.05  # Of two partitions that both keep the FMAs busy, that with fewer loads is a little faster.
 _LOADS_PER_GUARD = 3  # For each overhanging dimension of an unpacked operand.
+_LOADS_PER_UNALIGNED = 1.5  # About every other such vector straddles two cache lines.
 _DEQUANTIZING = 2  # A vector.
 _CONVERTING = _SCALING = 0.5  # A vector.
 _L2_BYTES_PER_CYCLE = 20
@@ -72,7 +73,6 @@ _WRITE_START = 50  # For each run.
 _PER_VECTOR_SWEPT_BEYOND_L2 = 3
 _PER_COLUMN_SWEPT = 1  # In each block, for the tail's terms and folds.
 _PASSES_PER_SPLIT = 0.8  # Partial sums stay in cache, so writing and reading one costs less than the result.
-_SECOND_KERNEL = 20_000
 
 # A core that is held up costs this share of one program's time.
 _STRAGGLER_SHARE = 0.1
@@ -105,7 +105,7 @@ def cycles(tiling: Tiling, device: Cpu, splits: Iterable[int]) -> dict[int, floa
         passes = 1 + _PASSES_PER_SPLIT * (count + bool(tail)) * (count > 1)
         total, programs = work + writing * passes, blocks * count
         rounds = cdiv(programs, device.cores) + (_STRAGGLER_SHARE if device.cores > 1 else 0)
-        return min(total / programs * rounds + WAKE_CYCLES, total) + (_SECOND_KERNEL if count > 1 else 0)
+        return min(total / programs * rounds + WAKE_CYCLES, total) + (KERNEL_CYCLES if count > 1 else 0)
 
     return {count: with_splits(count) for count in sorted(splits)}
 
@@ -175,7 +175,7 @@ def _step_from_l1(tiling: Tiling) -> float:
     if shares_columns and tiling.rows_are_regular and _slides(tiling):
         left *= (partition.m + partition.k - 1) / (partition.m * partition.k)
     reloaded = 0 if tiling.rows_are_regular else max(partition.m - _POINTER_REGISTERS, 0)
-    loads = left + partition.n + 2 * reloaded
+    loads = left + partition.n * (_LOADS_PER_UNALIGNED if tiling.slides_along_n else 1) + 2 * reloaded
     # Integers take a multiply and an add, unless a dot-product instruction does both.
     arithmetic = tiles / _FMAS_PER_CYCLE * (2 if tiling.accumulator.kind == "i" and tiling.depth == 1 else 1)
     for stage, count in ((tiling.lhs, left), (tiling.rhs, partition.n)):

@@ -237,10 +237,13 @@ class Tiling:
 
     @functools.cached_property
     def rhs(self) -> Stage:
-        """Panels, each read from end to end by one partition. Row-major order interleaves them."""
+        """Panels, each read from end to end by one partition. Row-major order interleaves them.
+
+        Where windows slide along n, as in a signal of one channel, it is a patch like the left stage.
+        """
         axes, order = self.contraction, self.blueprint.rhs_order
         runs = self._runs(axes.rhs)
-        if self.lane_axis == axes.n and order != "unpacked":
+        if self.lane_axis == axes.n and order != "unpacked" and not any(map(self._slides_along_n, runs)):
             runs = stages.split(runs, axes.n, PANEL, COLUMN, self.panel_width)
         if self.depth > 1:
             runs = stages.split(runs, axes.k[-1], WORD, PART, self.depth)
@@ -251,8 +254,15 @@ class Tiling:
             COLUMN,
             PART,
         ]
-        runs.sort(key=lambda run: (run.terms[-1][0] == self.lane_axis, nesting.index(run.terms[-1][0])))
+        runs.sort(key=lambda run: (self.lane_axis in dict(run.terms), nesting.index(run.terms[-1][0])))
         return self._stage(axes.rhs, runs, order != "unpacked")
+
+    @functools.cached_property
+    def slides_along_n(self) -> bool:
+        return any(map(self._slides_along_n, self.rhs.runs))
+
+    def _slides_along_n(self, run: Run) -> bool:
+        return len(run.terms) > 1 and self.contraction.n in dict(run.terms)
 
     def lines(self, stage: Stage) -> int:
         """The cache lines that one block spans, in all the arrays that give its operand."""
@@ -286,7 +296,7 @@ class Tiling:
         runs = []
         for i, dim in enumerate(view.dims):
             apart = [Run.over(i, (term,), self.blocks) for term in dim.terms]
-            if len(apart) > 1 and self.contraction.n not in dict(dim.terms):
+            if len(apart) > 1 and dict(dim.terms).get(self.contraction.n, 1) == 1:
                 whole = Run.over(i, dim.terms, self.blocks)
                 apart = [whole] if whole.extent <= math.prod(run.extent for run in apart) else apart
             runs += apart
