@@ -36,3 +36,19 @@ def two_avx2_cores():
     planned_for = dataclasses.replace(device.AVX2, name="other")
     with native.configure(target=dataclasses.replace(native.settings().target, device=planned_for)):
         yield
+
+
+@pytest.fixture
+def prefer(monkeypatch):
+    """Makes the CPU's routine of a name run wherever it accepts a problem, even one too small to repay it."""
+    from pallas_kernels.cpu.routines import BACKEND, UNFUSED
+
+    def prefer(name):
+        for backend in (BACKEND, UNFUSED):
+            table = [
+                dataclasses.replace(routine, cost=lambda *_: 0) if routine.name == name else routine
+                for routine in backend.routines
+            ]
+            monkeypatch.setitem(vars(backend), "routines", table)
+
+    return prefer

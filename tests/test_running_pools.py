@@ -1,6 +1,5 @@
 """Pools whose large windows are scanned, and not gathered."""
 
-import dataclasses
 import os
 
 import jax
@@ -9,18 +8,12 @@ import numpy as np
 import pytest
 
 import cubek_jax as ck
-from pallas_kernels.cpu import routines
 from tests.checks import check, random
 
 
 @pytest.fixture
-def always_running(monkeypatch):
-    """Wherever that routine accepts a pool, even one too small to repay it."""
-    table = [
-        dataclasses.replace(routine, cost=lambda *_: 0) if routine.name == "running" else routine
-        for routine in routines.BACKEND.routines
-    ]
-    monkeypatch.setitem(vars(routines.BACKEND), "routines", table)
+def always_running(prefer):
+    prefer("running")
 
 
 def _routines(op, x, **options):

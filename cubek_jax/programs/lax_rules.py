@@ -18,8 +18,10 @@ from jax.extend.core import primitives
 from cubek_jax.ops import arguments
 from cubek_jax.primitives.pool import PoolPass
 from cubek_jax.primitives.product import ProductPass
+from cubek_jax.programs import planes
 from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.arrays import described
 from pallas_kernels.problems.dtypes import lowest
 from pallas_kernels.problems.geometry import MAX_AXIS, Window, span
 from pallas_kernels.problems.pool import Kind
@@ -93,6 +95,10 @@ class _Side(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         return [self.shape[axis] for axis in self.spatial]
+
+    @property
+    def ends_in_space(self) -> bool:
+        return self.spatial == tuple(range(2, len(self.shape)))
 
     def view(self, slot: str, first: str, last: str, groups: int) -> "_View":
         """As a pass lays it out in `slot`, with the groups the major part of its last axis."""
@@ -183,8 +189,14 @@ def conv(
     op = "conv_transpose" if slot == "x" else "conv"
     options = ProductPass(op, form, slot, (), result.dtype, precision=parameters["precision"])
     factors = {own: name for own, name in zip(SLOTS, (x, w, y), strict=True) if own != slot}
-    results = options.bind({own: views[name].of(flipped(name, given[name])) for own, name in factors.items()})
-    return flipped("out", views["out"].undo(results["result"]))
+    arrays = {str(own): views[name].of(flipped(name, given[name])) for own, name in factors.items()}
+    if (
+        sides[x].ends_in_space
+        and sides[y].ends_in_space
+        and planes.suits_planes(options.problem(described(arrays)))
+    ):
+        return flipped("out", views["out"].undo(planes.by_planes(options, arrays)))
+    return flipped("out", views["out"].undo(options.bind(arrays)["result"]))
 
 
 def dot(

@@ -17,7 +17,7 @@ _MATMUL = Routine(
     "matmul", Product, matmul.plan, matmul.cost, matmul.launch, matmul.accepts, matmul.candidates
 )
 
-_UNFUSED: Backend[Cpu, Launcher] = Backend(
+UNFUSED: Backend[Cpu, Launcher] = Backend(
     "CPU",
     dtypes.FLOATS + dtypes.INTEGERS,
     [
@@ -52,16 +52,16 @@ _UNFUSED: Backend[Cpu, Launcher] = Backend(
 )
 
 BACKEND: Backend[Cpu, Launcher] = dataclasses.replace(
-    _UNFUSED,
+    UNFUSED,
     routines=[
-        *_UNFUSED.routines,
+        *UNFUSED.routines,
         Routine("sweep", Sweep, sweep.plan, sweep.cost, sweep.launch),
         Routine(
             "fused",
             Fused,
-            functools.partial(fused.plan, _UNFUSED),
+            functools.partial(fused.plan, UNFUSED),
             fused.cost,
-            functools.partial(fused.launch, _UNFUSED),
+            functools.partial(fused.launch, UNFUSED),
         ),
     ],
 )

@@ -12,7 +12,8 @@ from jax.extend import core
 
 from cubek_jax.primitives import dispatch
 from cubek_jax.primitives.base import Bound
-from cubek_jax.programs import gains, lax_rules, marking
+from cubek_jax.primitives.product import ProductPass
+from cubek_jax.programs import gains, lax_rules, marking, planes
 from cubek_jax.programs.fusion import arithmetic, views
 from cubek_jax.programs.fusion.graph import (
     SEVERAL,
@@ -295,6 +296,8 @@ def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | 
     ):
         return None
     match problem:
+        case Product() if planes.is_by_planes(problem) and _lies_by_pixels(problem, operands):
+            return reader.inline(_by_pixels(bound, *jaxprs.avals(equation.invars)), operands)
         case Product() | Pool():
             return _anchor(reader, options.name, problem, operands)
         case Reduction() if dtypes.is_float(problem.accumulator):
@@ -307,6 +310,19 @@ def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | 
             shape = problem.result.shape
             return [_converted(reader, result, problem.dtype).placed(shape, range(len(result.shape)))]
     return None
+
+
+def _lies_by_pixels(problem: Product, operands: Sequence[View]) -> bool:
+    """Whether an image's planes are interleaved in memory, as those that a dense convolution gave are."""
+    images = [view for slot, view in zip(problem.operands, operands, strict=True) if slot != "w"]
+    return any(view.strides[-problem.form.rank - 1] == 1 for view in images)
+
+
+@functools.lru_cache(maxsize=1024)
+def _by_pixels(bound: Bound, *avals: Aval) -> Jaxpr:
+    options = bound.options
+    assert isinstance(options, ProductPass)
+    return jax.make_jaxpr(lambda *leaves: planes.by_pixels(options, bound.tree.unflatten(leaves)))(*avals)
 
 
 def _anchor(reader: _Reader, name: str, problem: Product | Pool, operands: Sequence[View]) -> list[View]:

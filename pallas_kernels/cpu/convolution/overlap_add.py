@@ -49,7 +49,7 @@ def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:
 
 def cost(problem: Product, plan: Plan, device: Cpu) -> float:
     adding = _adding(problem)
-    padded = adding.source.nbytes if adding.source.size > _framing(problem).x.size else 0
+    padded = adding.source.nbytes if adding.source.size > _framing(problem).result.size else 0
     copying = speeds.streaming(2 * (padded + adding.result.nbytes), 0, device.cores, device.cores)
     pooling = pool.cost(adding, pool.plan(adding, None, device), device)
     return matmul.cost(_framing(problem), plan, device) + pooling + copying + 2 * speeds.KERNEL_CYCLES

@@ -28,6 +28,11 @@ def has_plain_k(axes: Contraction) -> bool:
     return all(axes.plain(axes.k[-1]) in view.dims for view in (axes.lhs, axes.rhs))
 
 
+def has_lanes_along_k(axes: Contraction) -> bool:
+    """Whether a step along k is a step of 1 in both operands, if only within a window."""
+    return all(any((axes.k[-1], 1) in dim.terms for dim in view.dims) for view in (axes.lhs, axes.rhs))
+
+
 def has_lanes_across_groups(axes: Contraction) -> bool:
     return bool(axes.batch) and all(
         axes.plain(axes.batch[-1]) in view.dims for view in (axes.lhs, axes.rhs, axes.out)
@@ -86,8 +91,9 @@ def _check_tile(problem: Product, blueprint: Blueprint, device: Cpu) -> None:
     )
     if tile.k > 1:
         require(
-            has_plain_k(axes) and not blueprint.across_groups and (tile.n == 1 or not axes.shares_columns),
-            "a tile along k needs channels to sum over, and no vector across groups",
+            not blueprint.across_groups
+            and (has_lanes_along_k(axes) if tile.n == 1 else has_plain_k(axes) and not axes.shares_columns),
+            "a tile along k needs channels or positions to sum over, and no vector across groups",
             tile=tile,
             summed_axes=axes.k,
         )

@@ -21,12 +21,16 @@ Position = Mapping[str, Index]  # Within the block, by axis.
 
 @dataclasses.dataclass(frozen=True)
 class Loader:
-    """Reads tiles from `source`, whose dimensions are `origin + terms`."""
+    """Reads tiles from `source`, whose dimensions are `origin + terms`.
+
+    With an `end`, lanes along k from there on are cleared. In a window they hold what another tap reads.
+    """
 
     tiling: Tiling
     source: Source
     dims: Sequence[tuple[Index, Terms]]
     dtype: np.dtype
+    end: Index | None = None
 
     def tile(self, position: Position) -> jax.Array:
         """A scalar, with an axis of lanes if the operand has that, and then one of parts if there are any."""
@@ -37,7 +41,11 @@ class Loader:
         along = {
             i: lengths[axis] for i, (_, terms) in enumerate(self.dims) for axis, _ in terms if axis in lengths
         }
-        return self.source.read(starts, along).astype(self.dtype)
+        tile = self.source.read(starts, along).astype(self.dtype)
+        if self.end is None:
+            return tile
+        is_inside = lax.iota(np.int32, tiling.lanes) < int32(self.end - position[tiling.lane_axis])
+        return lax.select(is_inside, tile, lax.full_like(tile, 0))
 
     def scales(self, position: Position) -> jax.Array:
         """Those that a quantized tile lacks under `Tiling.scales_sums`."""
@@ -50,15 +58,18 @@ class Loader:
 def loader(tiling: Tiling, stage: Stage, inputs: Refs, stage_ref: Ref | None, point: grid.Point) -> Loader:
     """Packs the block into `stage_ref`, if there is one and it does not hold the block yet."""
     source = sources.source(tiling, stage, inputs[stage.view.name], point)
+    axes, k = tiling.contraction, tiling.contraction.k[-1]
+    is_ragged_window = axes.sizes[k] % tiling.unit(k) and axes.plain(k) not in stage.dims
+    end = point.extents[k] if is_ragged_window else None
     if not stage.is_packed:
         dims = [(point.shift(dim) - dim.reach(tiling.blocks)[0], dim.terms) for dim in stage.dims]
-        return Loader(tiling, source, dims, stage.dtype)
+        return Loader(tiling, source, dims, stage.dtype, end)
     if stage_ref is not None:
         loops.when(_is_new(tiling, stage, point), _Packer(tiling, stage, source, stage_ref, point).pack)
         source = sources.Plain(stage_ref)
     shifts = [point.shift(dim) if stage.holds_shifts else 0 for dim in stage.dims]
     return Loader(
-        tiling, source, [(shifts[run.dim] + run.origin, run.terms) for run in stage.runs], stage.dtype
+        tiling, source, [(shifts[run.dim] + run.origin, run.terms) for run in stage.runs], stage.dtype, end
     )
 
 

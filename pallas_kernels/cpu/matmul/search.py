@@ -130,9 +130,9 @@ def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:
         return Blueprint(tile, partition, Size(1, 1, 1), across_groups=across_groups)
 
     yield kind(Size(1, narrowed(columns), 1), cdiv(columns, lanes))
+    if constraints.has_lanes_along_k(axes) and depth > 1 and (columns < 2 * lanes or rows <= _FEW_ROWS):
+        yield kind(Size(1, 1, narrowed(depth)), columns)
     if constraints.has_plain_k(axes) and depth > 1:
-        if columns < 2 * lanes or rows <= _FEW_ROWS:
-            yield kind(Size(1, 1, narrowed(depth)), columns)
         parts = constraints.dot_depth(problem, device)
         if parts > 1 and columns >= lanes and not axes.shares_columns:
             yield kind(Size(1, lanes, parts), cdiv(columns, lanes))
