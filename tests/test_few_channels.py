@@ -44,7 +44,7 @@ def test_lanes_along_the_taps_stop_at_the_last_one():
 def test_overlapping_frames(prefer, x, w, options):
     prefer("overlap_add")
     arrays = random(x, w, w[-2:-1])
-    arrays[0].flat[0] = np.nan
+    arrays[0].flat[arrays[0].size // 4] = np.nan
     (plan,) = ck.explain(lambda *arrays: ck.conv_transpose(*arrays, **options), *arrays)
     assert plan.routine == "overlap_add"
     check("conv_transpose", *arrays, **options)

@@ -38,6 +38,11 @@ _ALGORITHMS: dict[str, Callable[[Sequence[Window], jax.Array, jax.Array], None]]
 }
 
 
+def check_algorithm(algorithm: str) -> None:
+    if algorithm not in tuple(_ALGORITHMS):
+        raise ValueError(f"algorithm must be {' or '.join(map(json.dumps, _ALGORITHMS))}, not {algorithm!r}")
+
+
 @eager.cached("x", "w", "bias")
 def conv(
     x: ArrayLike,
@@ -72,15 +77,14 @@ def conv(
       backend: "cpu", "hopper", "interpret" or "xla"; by default the best for the platform.
       blueprint: a `Blueprint` for the forward pass, or a dict by "forward", "input_grad" and "weight_grad".
       algorithm: "direct", or "winograd" for floats, a 3x3 window, stride 1 and no dilation. On CPU that
-        multiplies less in all three passes, which pays for some shapes and loses for others, so measure it.
+        multiplies up to four times less, in each of the three passes where that is faster.
         It rounds differently, and spreads a NaN across its tile.
 
     Example:
       >>> ck.conv(jnp.ones((2, 9, 9, 3)), jnp.ones((3, 3, 3, 16)), strides=2, padding="SAME").shape
       (2, 5, 5, 16)
     """
-    if algorithm not in tuple(_ALGORITHMS):
-        raise ValueError(f"algorithm must be {' or '.join(map(json.dumps, _ALGORITHMS))}, not {algorithm!r}")
+    check_algorithm(algorithm)
     x, w, sizes, groups = _operands(x, w, groups)
     _check_channels(x, w, w.shape[-2] * groups, f"[*window, in // groups, out] with groups={groups}")
     if isinstance(padding, str) and padding.upper() in arguments.CONV_PADDINGS:

@@ -67,6 +67,10 @@ class Pass(abc.ABC):
         )
         return dict(zip(problem.results, results, strict=True))
 
+    def allowing(self, algorithm: str) -> "Pass":
+        """The pass that may also use an algorithm which a whole program has been allowed."""
+        return self
+
     def batched(self, operands: Arrays, size: int) -> tuple["Pass", Arrays]:
         """The pass and the operands that handle one more leading axis, of `size` or 1 in each operand."""
         return self, jax.tree.map(lambda array: jnp.broadcast_to(array, (size, *array.shape[1:])), operands)

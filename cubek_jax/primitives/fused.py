@@ -25,7 +25,7 @@ Constants = tuple[Callable[[], Any], ...]
 # other operands, in any shapes of the right sizes. Gives the results in order.
 Launch = Callable[[str, Problem, Constants, Sequence[jax.Array]], Sequence[jax.Array]]
 
-_MARK = "cubek_fused"
+_MARK = "cubek_fused_"
 
 # It stands for a kernel in a program that is only looked at.
 placeholder = core.Primitive("cubek_kernel")
@@ -35,20 +35,33 @@ placeholder.def_abstract_eval(
 )
 
 
-def marked(function: Callable[..., Result], **options: Any) -> Callable[..., Result]:
+def marked(
+    function: Callable[..., Result], algorithm: str = "direct", **options: Any
+) -> Callable[..., Result]:
     """`jax.jit(function, **options)`, marked. It is fused only inside another `jit`."""
 
     @functools.wraps(function)
     def named(*args: object, **kwargs: object) -> Result:
         return function(*args, **kwargs)
 
-    named.__name__ = _MARK
+    named.__name__ = mark(algorithm)
     return jax.jit(named, **options)
 
 
 def is_marked(parameters: Mapping[str, object]) -> bool:
     """Whether these are the parameters of a marked `jit`."""
-    return parameters.get("name") == _MARK
+    return str(parameters.get("name")).startswith(_MARK)
+
+
+def mark(algorithm: str) -> str:
+    """The name of a marked `jit` whose convolutions may use `algorithm`."""
+    return _MARK + algorithm
+
+
+def algorithm_in(parameters: Mapping[str, object], outer: str = "direct") -> str:
+    """What the body of a call may use. What is allowed round it holds inside too."""
+    own = str(parameters["name"]).removeprefix(_MARK) if is_marked(parameters) else "direct"
+    return outer if own == "direct" else own
 
 
 def describe(op: str, problem: Problem, _: Constants, leaves: Sequence[jax.Array]) -> Sequence[jax.Array]:

@@ -87,6 +87,12 @@ class ProductPass(Pass):
             shape = (x[0], *(window.outputs for window in form.windows), w[-1])
         return shape[form.order(self.slot)]
 
+    def allowing(self, algorithm: str) -> "ProductPass":
+        is_free = self.backend in (None, "cpu") and not self.blueprints
+        if not (algorithm == "winograd" and self.form.suits_winograd and is_free):
+            return self
+        return dataclasses.replace(self, form=dataclasses.replace(self.form, algorithm=algorithm))
+
     def linear(self, dtype: np.dtype) -> "ProductPass":
         """The pass that gives just the sums, as `dtype`."""
         return dataclasses.replace(self, dtype=dtype, epilogue=None, saved=())

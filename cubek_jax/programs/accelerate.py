@@ -5,6 +5,7 @@ control flow and its side effects alone. The jaxprs that primitives hold are run
 """
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
@@ -13,7 +14,9 @@ import jax
 from jax.extend import core
 from jax.extend.core import primitives
 
+from cubek_jax.ops.conv import check_algorithm
 from cubek_jax.primitives import sharding
+from cubek_jax.primitives.base import Bound
 from cubek_jax.programs import checkpoint, forwarding, gains, lax_rules, marking, wrapping
 from cubek_jax.programs.forwarding import ForwardingTrace, Parameters
 from cubek_jax.programs.lax_rules import RULES, Rule
@@ -34,7 +37,7 @@ _POLICIES = {
 }
 
 
-def accelerate(fn: Function) -> Function:
+def accelerate(fn: Function, *, algorithm: str = "direct") -> Function:
     """`fn`, with those of lax's convolutions, max and sum pools and matmuls that gain on these kernels.
 
     Each `jit` and loop inside it is also fused, as by `ck.jit`.
@@ -47,6 +50,7 @@ def accelerate(fn: Function) -> Function:
       fn: any callable, such as a loss function or a Flax or Equinox module. Its arguments reach it unchanged.
         A module stays a module of its library, shares its parameters and state with `fn`, and has its public
         methods accelerated too.
+      algorithm: "winograd" allows that for every convolution which it makes faster, as in `conv`.
 
     Example:
       >>> def layer(x, w):
@@ -56,14 +60,22 @@ def accelerate(fn: Function) -> Function:
     """
     if not callable(fn):
         raise TypeError(f"accelerate takes a function or a callable model, not {fn!r}")
-    return wrapping.wrap(wrapping.Decorator(accelerate, _Fusing.call), fn)
+    check_algorithm(algorithm)
+    return wrapping.wrap(_decorator(algorithm), fn)
 
 
-def accelerated() -> contextlib.AbstractContextManager[None]:
+@functools.cache
+def _decorator(algorithm: str) -> wrapping.Decorator:
+    public = accelerate if algorithm == "direct" else functools.partial(accelerate, algorithm=algorithm)
+    return wrapping.Decorator(public, _allowing(_Fusing, algorithm).call)
+
+
+def accelerated(*, algorithm: str = "direct") -> contextlib.AbstractContextManager[None]:
     """Makes each `jax.jit` that is called inside a `ck.jit`, for code whose `jit` belongs to a framework.
 
     It holds for the current thread, and nests. Ops outside any `jit` are treated as under `accelerate`. A
     `jit` that is only lowered inside is not called, and so stays as it is: lower `ck.jit(fn)` instead.
+    `algorithm` is `accelerate`'s.
 
     Example:
       >>> layer = jax.jit(lambda x, w: jax.nn.relu(jax.lax.conv(x, w, (1, 1), "SAME")))
@@ -71,12 +83,13 @@ def accelerated() -> contextlib.AbstractContextManager[None]:
       ...     layer(jnp.ones((2, 8, 16, 16)), jnp.ones((16, 8, 3, 3))).max()
       Array(72., dtype=float32)
     """
-    return _Marking.current()
+    check_algorithm(algorithm)
+    return _allowing(_Marking, algorithm).current()
 
 
-def each_pass(fn: Function) -> Function:
+def each_pass(fn: Function, algorithm: str) -> Function:
     """`accelerate`, without fusing."""
-    return cast(Function, wrapping.function(_Accelerating.call, fn))
+    return cast(Function, wrapping.function(_allowing(_Accelerating, algorithm).call, fn))
 
 
 def drop_in(fn: Function, module: str) -> Function:
@@ -112,9 +125,9 @@ class _Replacing(ForwardingTrace):
             with lax_rules.leaving(str(reason)):
                 return primitive.bind(*operands, **parameters)
 
-    @staticmethod
+    @classmethod
     def rule(
-        primitive: core.Primitive, result: Aval, avals: Sequence[Aval], parameters: Parameters
+        cls, primitive: core.Primitive, result: Aval, avals: Sequence[Aval], parameters: Parameters
     ) -> Rule | None:
         return RULES[primitive]
 
@@ -122,28 +135,36 @@ class _Replacing(ForwardingTrace):
 class _Accelerating(_Replacing):
     """For `each_pass`: only those that gain, and in the programs that primitives hold too."""
 
+    algorithm = "direct"
+
     def process(
         self, primitive: core.Primitive, operands: Sequence[jax.Array], parameters: Parameters
     ) -> object:
         if primitive.name in _PROGRAMS:
             parameters = self.program(primitive, parameters)
+        elif bound := Bound.among(parameters):
+            parameters = {"bound": dataclasses.replace(bound, options=bound.options.allowing(self.algorithm))}
         return super().process(primitive, operands, parameters)
 
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         for theirs, ours in _POLICIES.items():
             if parameters.get("policy") is theirs:
                 parameters = {**parameters, "policy": ours}
-        return forwarding.with_jaxprs(parameters, lambda jaxpr: _rewritten(jaxpr) or jaxpr)
+        return forwarding.with_jaxprs(parameters, lambda jaxpr: _rewritten(jaxpr, self.algorithm) or jaxpr)
 
-    @staticmethod
+    @classmethod
     def rule(
-        primitive: core.Primitive, result: Aval, avals: Sequence[Aval], parameters: Parameters
+        cls, primitive: core.Primitive, result: Aval, avals: Sequence[Aval], parameters: Parameters
     ) -> Rule | None:
         is_dot = primitive is primitives.dot_general_p
         if not _has_plain_sizes([*avals, result]):
             return None if is_dot else RULES[primitive]  # It goes on, to be listed as not covered.
         if gains.gains(primitive, result, avals, parameters):
-            return RULES[primitive]
+            return (
+                _conv_rule(cls.algorithm)
+                if primitive is primitives.conv_general_dilated_p
+                else RULES[primitive]
+            )
         return lax_rules.gradients_of_dot if is_dot and gains.gradients_gain(parameters, *avals) else None
 
 
@@ -152,7 +173,11 @@ class _Fusing(_Accelerating):
 
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         parameters = super().program(primitive, parameters)
-        return marking.with_marked_bodies(primitive, parameters) if _is_model(parameters) else parameters
+        return (
+            marking.with_marked_bodies(primitive, parameters, self.algorithm)
+            if _is_model(parameters)
+            else parameters
+        )
 
 
 class _Marking(_Accelerating):
@@ -161,10 +186,21 @@ class _Marking(_Accelerating):
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         is_marked = primitive.name == "jit" and _is_model(parameters)
         return (
-            marking.with_marked_bodies(primitive, parameters)
+            marking.with_marked_bodies(primitive, parameters, self.algorithm)
             if is_marked
             else super().program(primitive, parameters)
         )
+
+
+@functools.cache
+def _allowing(trace: type[_Accelerating], algorithm: str) -> type[_Accelerating]:
+    """A class of its own, since that is what `jit` tells these traces apart by."""
+    return type(trace.__name__, (trace,), {"algorithm": algorithm})
+
+
+@functools.cache
+def _conv_rule(algorithm: str) -> Rule:
+    return functools.partial(lax_rules.conv, algorithm=algorithm)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -217,9 +253,13 @@ def _run_rule(
 
 
 @compat.weakref_lru_cache
-def _rewritten(jaxpr: Jaxpr) -> Jaxpr | None:
+def _rewritten(jaxpr: Jaxpr, algorithm: str) -> Jaxpr | None:
     """None if nothing changes. The cache lets `jit` find what it compiled for the last call."""
-    return forwarding.retraced(jaxpr, each_pass) if _may_change(jaxpr) else None
+    return (
+        forwarding.retraced(jaxpr, functools.partial(each_pass, algorithm=algorithm))
+        if _may_change(jaxpr)
+        else None
+    )
 
 
 def _may_change(jaxpr: Jaxpr) -> bool:

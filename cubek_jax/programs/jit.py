@@ -13,15 +13,17 @@ import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
+from cubek_jax.ops.conv import check_algorithm
 from cubek_jax.primitives import fused
 from cubek_jax.programs import accelerate, marking
+from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.support import compat, jaxprs
 from pallas_kernels.support.jaxprs import Aval, Jaxpr
 
 Function = Callable[..., object]
 
 
-def jit(fn: Function | None = None, /, **options: Any) -> Any:
+def jit(fn: Function | None = None, /, *, algorithm: str = "direct", **options: Any) -> Any:
     """`jax.jit`, with the whole program on these kernels and the work between them fused into them.
 
     It sees the program after differentiation, wherever `jax.grad` stands. Sums may be reordered, and products
@@ -30,6 +32,7 @@ def jit(fn: Function | None = None, /, **options: Any) -> Any:
 
     Args:
       fn: the function to compile. Without it, the result is a decorator.
+      algorithm: "winograd" allows that for every convolution which it makes faster, as in `conv`.
       **options: those of `jax.jit`.
 
     Example:
@@ -39,12 +42,13 @@ def jit(fn: Function | None = None, /, **options: Any) -> Any:
       >>> layer(jnp.ones((2, 8, 16, 16)), jnp.ones((16, 8, 3, 3))).max()
       Array(72., dtype=float32)
     """
+    check_algorithm(algorithm)
     if fn is None:
-        return functools.partial(jit, **options)
+        return functools.partial(jit, algorithm=algorithm, **options)
     if not callable(fn):
         raise TypeError(f"jit takes a function, not {fn!r}")
     statics = [(name, _frozen(options.get(name))) for name in ("static_argnums", "static_argnames")]
-    known = _marked(fn, *statics)
+    known = _marked(fn, algorithm, *statics)
     options.update(statics)
     jitted: Any = jax.jit(known.caller, **options)
     jitted.__wrapped__ = known.function()
@@ -71,10 +75,12 @@ class _Marked(NamedTuple):
 
 
 @compat.weakref_lru_cache
-def _marked(fn: Function, *statics: tuple[str, object]) -> _Marked:
+def _marked(fn: Function, algorithm: str, *statics: tuple[str, object]) -> _Marked:
     """Cached, so that `jit(fn)` finds what an earlier `jit(fn)` compiled, as in JAX."""
     function: Any = weakref.ref(fn)
-    inner = fused.marked(_like(fn, lambda *args, **kwargs: function()(*args, **kwargs)), **dict(statics))
+    inner = fused.marked(
+        _like(fn, lambda *args, **kwargs: function()(*args, **kwargs)), algorithm, **dict(statics)
+    )
     return _Marked(_like(fn, lambda *args, **kwargs: inner(*args, **kwargs)), inner, function)
 
 
@@ -91,11 +97,12 @@ def _lower(
     lowering: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any
 ) -> Sequence[ir.Value] | None:
     """None leaves the program to JAX's own rule."""
-    jaxpr = parameters["jaxpr"]
     if not (marking.is_worth_fusing(parameters) and compat.is_only_for_cpu(lowering)):
         return None
     with fused.compiling() as launch, _without_collecting():
-        return mlir.lower_fun(on_cpu(jaxpr, compat.is_partitioned(lowering), launch))(lowering, *operands)
+        return mlir.lower_fun(on_cpu(parameters, compat.is_partitioned(lowering), launch))(
+            lowering, *operands
+        )
 
 
 @contextlib.contextmanager
@@ -110,26 +117,29 @@ def _without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def on_cpu(jaxpr: Jaxpr, is_partitioned: bool, launch: fused.Launch) -> Callable[..., Sequence[jax.Array]]:
+def on_cpu(
+    parameters: Parameters, is_partitioned: bool, launch: fused.Launch
+) -> Callable[..., Sequence[jax.Array]]:
     """What runs for the body of a marked `jit`."""
+    jaxpr, algorithm = parameters["jaxpr"], fused.algorithm_in(parameters)
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     if is_partitioned or any(not aval.sharding.mesh.empty for aval in avals if isinstance(aval, Aval)):
-        return functools.partial(_accelerated, jaxpr)
-    return functools.partial(_fused, jaxpr, launch)
+        return functools.partial(_accelerated, jaxpr, algorithm)
+    return functools.partial(_fused, jaxpr, algorithm, launch)
 
 
-def _accelerated(jaxpr: Jaxpr, *arguments: jax.Array) -> Sequence[jax.Array]:
+def _accelerated(jaxpr: Jaxpr, algorithm: str, *arguments: jax.Array) -> Sequence[jax.Array]:
     """A fused kernel cannot be sharded, so each pass runs on its own."""
-    return accelerate.each_pass(jax.core.eval_jaxpr)(*jaxprs.opened(jaxpr), *arguments)
+    return accelerate.each_pass(jax.core.eval_jaxpr, algorithm)(*jaxprs.opened(jaxpr), *arguments)
 
 
 @compat.own_settings()
-def _fused(jaxpr: Jaxpr, launch: fused.Launch, *arguments: jax.Array) -> Sequence[jax.Array]:
+def _fused(jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, *arguments: jax.Array) -> Sequence[jax.Array]:
     from cubek_jax.programs.fusion import absorbing, capturing, kernels, reading, running
 
     # The program may have been traced, as a whole or in part, under another setting than the present one.
     with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)):
-        absorbing.absorb(graph := reading.read(jaxpr))
+        absorbing.absorb(graph := reading.read(jaxpr, algorithm))
         capturing.precompute(graph)
         shapes = jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars)
         return running.run(graph, kernels.kernels(graph), launch, arguments, shapes)

@@ -128,7 +128,12 @@ class _View(NamedTuple):
 
 
 def conv(
-    result: Aval, parameters: Parameters, lhs: jax.Array, rhs: jax.Array, is_adjoint: bool = False
+    result: Aval,
+    parameters: Parameters,
+    lhs: jax.Array,
+    rhs: jax.Array,
+    is_adjoint: bool = False,
+    algorithm: str = "direct",
 ) -> jax.Array:
     """Input `i` and tap `t` meet in output `o` if `i * lhs_dilation + low == o * stride + t * rhs_dilation`.
 
@@ -187,7 +192,9 @@ def conv(
     given = {"lhs": lhs, "rhs": rhs}
     slot = SLOTS[(x, w, y).index("out")]
     op = "conv_transpose" if slot == "x" else "conv"
-    options = ProductPass(op, form, slot, (), result.dtype, precision=parameters["precision"])
+    options = ProductPass(op, form, slot, (), result.dtype, precision=parameters["precision"]).allowing(
+        algorithm
+    )
     factors = {own: name for own, name in zip(SLOTS, (x, w, y), strict=True) if own != slot}
     arrays = {str(own): views[name].of(flipped(name, given[name])) for own, name in factors.items()}
     if (

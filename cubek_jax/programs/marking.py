@@ -1,5 +1,7 @@
 """Marks the large programs that a primitive holds, so that each is fused while it is lowered."""
 
+import functools
+
 from jax.extend import core
 
 from cubek_jax.primitives import fused
@@ -25,14 +27,21 @@ def is_large(jaxpr: Jaxpr) -> bool:
 
 
 @compat.weakref_lru_cache
-def _marked_jaxpr(jaxpr: Jaxpr) -> Jaxpr | None:
+def _marked_jaxpr(jaxpr: Jaxpr, algorithm: str) -> Jaxpr | None:
     """None if nothing changes. The cache lets `jit` find what it compiled for the last call."""
     equations = jaxprs.opened(jaxpr)[0].eqns
-    is_done = len(equations) == 1 and fused.is_marked(equations[0].params)
-    return forwarding.retraced(jaxpr, fused.marked) if is_large(jaxpr) and not is_done else None
+    is_done = len(equations) == 1 and _is_marked_for(equations[0].params, algorithm)
+    marked = functools.partial(fused.marked, algorithm=algorithm)
+    return forwarding.retraced(jaxpr, marked) if is_large(jaxpr) and not is_done else None
 
 
-def with_marked_bodies(primitive: core.Primitive, parameters: Parameters) -> Parameters:
-    if primitive.name not in _HOLDERS or fused.is_marked(parameters):
+def _is_marked_for(parameters: Parameters, algorithm: str) -> bool:
+    return fused.is_marked(parameters) and fused.algorithm_in(parameters, algorithm) == fused.algorithm_in(
+        parameters
+    )
+
+
+def with_marked_bodies(primitive: core.Primitive, parameters: Parameters, algorithm: str) -> Parameters:
+    if primitive.name not in _HOLDERS or _is_marked_for(parameters, algorithm):
         return parameters
-    return forwarding.with_jaxprs(parameters, lambda jaxpr: _marked_jaxpr(jaxpr) or jaxpr)
+    return forwarding.with_jaxprs(parameters, lambda jaxpr: _marked_jaxpr(jaxpr, algorithm) or jaxpr)

@@ -43,7 +43,9 @@ class Decorator(NamedTuple):
 
 def wrap(decorator: Decorator, fn: Wrapped) -> Wrapped:
     kind = type(fn)
-    if issubclass(kind, _Proxy) or _twin_classes.get((decorator, kind.__base__)) is kind:
+    if issubclass(kind, _Proxy):
+        return fn if cast(_Proxy, fn)._decorator == decorator else cast(Wrapped, _proxy(decorator, fn))
+    if _twin_classes.get((decorator, kind.__base__)) is kind:
         return fn
     if isinstance(fn, types.FunctionType) and _found_by_name(fn) is not fn:
         # A definition that is being decorated must stay a function, and will pickle by its name.

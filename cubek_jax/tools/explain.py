@@ -24,7 +24,8 @@ from pallas_kernels.support.jaxprs import Atom, Aval, Equation, Jaxpr
 _PLATFORMS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "rocm": "rocm", "tpu": "tpu"}
 # What a routine's blueprint is for, where that is not the problem itself.
 _BLUEPRINT_SUBJECTS = {
-    "winograd": "the matmul between Winograd's transforms",
+    "winograd": "the matmul at Winograd's points",
+    "winograd_apart": "the matmul between Winograd's transforms",
     "overlap_add": "the product whose frames are then added",
 }
 # The primitives that XLA runs as one loop with their neighbours, and those that it does not run at all.
@@ -144,7 +145,7 @@ class _Walk:
         if self.platform == "cpu" and marking.is_worth_fusing(equation.params):
             avals = jaxprs.avals(equation.invars)
             with equation.ctx.manager:
-                body = jit.on_cpu(equation.params["jaxpr"], self.is_partitioned, fused.describe)
+                body = jit.on_cpu(equation.params, self.is_partitioned, fused.describe)
                 return [jax.make_jaxpr(body)(*avals)]
         return (
             [] if equation.primitive.name in _SCALAR_BODIES else list(core.jaxprs_in_params(equation.params))

@@ -5,7 +5,9 @@ import functools
 
 from pallas_kernels.cpu import elementwise, reduction
 from pallas_kernels.cpu.call import Launcher
-from pallas_kernels.cpu.convolution import direct, overlap_add, winograd
+from pallas_kernels.cpu.convolution import direct, overlap_add
+from pallas_kernels.cpu.convolution.winograd import apart
+from pallas_kernels.cpu.convolution.winograd import routine as winograd
 from pallas_kernels.cpu.fusion import fused, sweep
 from pallas_kernels.cpu.matmul import routine as matmul
 from pallas_kernels.cpu.pooling import pool, running, unpool
@@ -22,8 +24,12 @@ UNFUSED: Backend[Cpu, Launcher] = Backend(
     dtypes.FLOATS + dtypes.INTEGERS,
     [
         _MATMUL,
-        dataclasses.replace(_MATMUL, name="direct", accepts=direct.is_dense),
-        dataclasses.replace(_MATMUL, name="depthwise", accepts=direct.is_depthwise),
+        dataclasses.replace(
+            _MATMUL, name="direct", plan=direct.plan, cost=direct.cost, accepts=direct.is_dense
+        ),
+        dataclasses.replace(
+            _MATMUL, name="depthwise", plan=direct.plan, cost=direct.cost, accepts=direct.is_depthwise
+        ),
         Routine(
             "overlap_add",
             Product,
@@ -41,6 +47,15 @@ UNFUSED: Backend[Cpu, Launcher] = Backend(
             winograd.launch,
             winograd.accepts,
             winograd.candidates,
+        ),
+        Routine(
+            "winograd_apart",
+            Product,
+            winograd.plan_apart,
+            apart.cost,
+            apart.launch,
+            winograd.accepts,
+            apart.candidates,
             fuses=False,
         ),
         Routine("pool", Pool, pool.plan, pool.cost, pool.launch),

@@ -1,5 +1,7 @@
 """What the costs of all the CPU's routines assume. The figures were fitted on Zen 3."""
 
+from pallas_kernels.problems.geometry import cdiv
+
 # From beyond L2, in long runs.
 MEMORY_BYTES_PER_CYCLE = 6
 # Vector instructions, in elementwise work with its loads and stores.
@@ -8,6 +10,12 @@ OPERATIONS_PER_CYCLE = 1.5
 WAKE_CYCLES = 30_000
 # One more kernel, with the wait for the one before.
 KERNEL_CYCLES = 20_000
+# Of a multiply-add, as a chain of them in a loop shows it.
+FMA_LATENCY = 4.2
+# Lines are evicted well before it is full.
+USABLE_SHARE_OF_L2 = 0.6
+# A core that is held up costs this share of one program's time.
+_STRAGGLER_SHARE = 0.1
 # A program of a kernel that only streams: long enough to hide its start, and within L2.
 BYTES_PER_PROGRAM = 256 << 10
 
@@ -16,3 +24,13 @@ def streaming(nbytes: int, arithmetic: float, programs: int, cores: int) -> floa
     """The cycles of a kernel that moves `nbytes` once, and computes for `arithmetic` cycles in all."""
     total = nbytes / MEMORY_BYTES_PER_CYCLE + arithmetic
     return min(total, total / min(programs, cores) + WAKE_CYCLES)
+
+
+def parallel(cycles: float, programs: int, cores: int) -> float:
+    """The time of so many cycles of work in equal programs. One core does it all if that is quicker."""
+    rounds = cdiv(programs, cores) + (_STRAGGLER_SHARE if cores > 1 else 0)
+    return min(cycles / programs * rounds + WAKE_CYCLES, cycles)
+
+
+def share_beyond(size: float, capacity: float) -> float:
+    return max(0.0, 1 - capacity / max(size, 1))

@@ -22,6 +22,7 @@ class Cpu:
     model: str = "generic"
     # The dot-product instructions worth using: the factors' dtype, and how many they add.
     dots: tuple[tuple[str, int], ...] = ()
+    multipliers: int = 2  # The multiply-adds of whole vectors that a core starts in a cycle.
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize

@@ -69,7 +69,7 @@ class Backend(Generic[Device, Launcher]):
         return f"the {self.title} kernels do not take {refused[0]}" if refused else None
 
     def plan(self, problem: Problem, blueprint: Blueprint | None, device: Device) -> Plan:
-        """The cheapest. If every routine refuses the blueprint, the first one says why."""
+        """The cheapest. If every routine refuses the blueprint, the last one says why."""
         plans, refusals = [], []
         for routine in self.accepting(problem, blueprint):
             try:
@@ -83,7 +83,7 @@ class Backend(Generic[Device, Launcher]):
                     )
                 )
         if not plans:
-            raise refusals[0]
+            raise refusals[-1]
         return min(plans, key=lambda plan: plan.cycles)
 
     def routine(self, plan: Plan) -> Routine[Any, Device, Launcher]:

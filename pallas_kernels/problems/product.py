@@ -33,7 +33,7 @@ class Form:
 
     After any number of instance axes, on which a size of 1 broadcasts:
       x is `[batch, *inputs, in]`, w is `[*taps, in / groups, out]` and y is `[batch, *outputs, out]`.
-    A matmul may store `x` or `w` with these two axes exchanged. `algorithm` is the one that the user chose.
+    A matmul may store `x` or `w` with these two axes exchanged. `algorithm` is one that the user allows.
     """
 
     windows: tuple[Window, ...] = ()
@@ -46,6 +46,10 @@ class Form:
     def rank(self) -> int:
         """The number of axes after the instance axes."""
         return len(self.windows) + 2
+
+    @property
+    def suits_winograd(self) -> bool:
+        return [(window.taps, window.stride, window.dilation) for window in self.windows] == [(3, 1, 1)] * 2
 
     def order(self, slot: Slot) -> slice:
         """Turns the axes of `slot` from the order above into the stored one, and back."""
@@ -94,6 +98,9 @@ class Product:
 
     def burden(self, name: str) -> Burden | None:
         return next((burden for burden in self.burdens if burden.slot == name), None)
+
+    def by(self, algorithm: str) -> "Product":
+        return dataclasses.replace(self, form=dataclasses.replace(self.form, algorithm=algorithm))
 
     def array(self, slot: Slot) -> Array:
         """The array in `slot`, or the one that its codes stand for."""

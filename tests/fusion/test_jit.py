@@ -152,7 +152,7 @@ def test_accelerated_holds_inside_and_in_its_own_thread(monkeypatch):
     from cubek_jax.programs.fusion import reading
 
     fusions, read = [], reading.read
-    monkeypatch.setattr(reading, "read", lambda jaxpr: fusions.append(1) or read(jaxpr))
+    monkeypatch.setattr(reading, "read", lambda *program: fusions.append(1) or read(*program))
     function = jax.jit(lambda x, w: layer(x, w))
     expected = function(X, W)
     with ck.accelerated():

@@ -68,7 +68,7 @@ def _unpadded(problem: Product, margins: Margins, shape: Sequence[int]) -> Produ
     """The product whose `x` lacks the margins that it has as an array of `shape`, if they are spatial."""
     x, form = problem.array("x"), problem.form
     axes, own = ([i for i, size in enumerate(sizes) if size > 1] for sizes in (shape, x.shape))
-    if not margins or [shape[i] for i in axes] != [x.shape[i] for i in own] or form.algorithm != "direct":
+    if not margins or [shape[i] for i in axes] != [x.shape[i] for i in own]:
         return None
     by_axis = {place: margins[i] for i, place in zip(axes, own, strict=True)}
     spatial = [by_axis.get(place, (0, 0)) for place in range(len(x.shape) - form.rank + 1, len(x.shape) - 1)]

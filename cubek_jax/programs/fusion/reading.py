@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from cubek_jax.primitives import dispatch
+from cubek_jax.primitives import dispatch, fused
 from cubek_jax.primitives.base import Bound
 from cubek_jax.primitives.product import ProductPass
 from cubek_jax.programs import gains, lax_rules, marking, planes
@@ -43,8 +43,8 @@ _RULES: dict[str, Rule] = {}
 _DTYPES = {*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL}
 
 
-def read(jaxpr: Jaxpr) -> Graph:
-    reader = _Reader()
+def read(jaxpr: Jaxpr, algorithm: str) -> Graph:
+    reader = _Reader(algorithm)
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     arguments = [reader.typed(Argument(i), (), aval) for i, aval in enumerate(avals)]
     results = reader.inline(jaxpr, arguments)
@@ -52,8 +52,9 @@ def read(jaxpr: Jaxpr) -> Graph:
 
 
 class _Reader(Builder):
-    def __init__(self) -> None:
+    def __init__(self, algorithm: str) -> None:
         super().__init__()
+        self.algorithm = algorithm
         self.effects: list[Node] = []
 
     def inline(self, jaxpr: Jaxpr, arguments: Sequence[View]) -> list[View]:
@@ -86,7 +87,8 @@ class _Reader(Builder):
         return self.typed(Captured(array), (), aval)
 
     def _opaque(self, equation: Equation, operands: Sequence[View]) -> list[View]:
-        op = Opaque(equation.replace(params=marking.with_marked_bodies(equation.primitive, equation.params)))
+        parameters = marking.with_marked_bodies(equation.primitive, equation.params, self.algorithm)
+        op = Opaque(equation.replace(params=parameters))
         nodes = [views.dense(self, operand) for operand in operands]
         node = self.node(op, nodes + self.effects if equation.effects else nodes)
         if equation.effects:
@@ -102,7 +104,7 @@ def _rule_for(equation: Equation) -> Rule | None:
     if compat.is_annotated(equation):
         return None
     if equation.primitive.name in jaxprs.CALLS:
-        return lambda reader, equation, *operands: reader.inline(jaxprs.callee(equation), operands)
+        return _call
     if not all(_is_plain(atom.aval) for atom in (*equation.invars, *equation.outvars)):
         return None
     return _pass if Bound.among(equation.params) else _RULES.get(equation.primitive.name)
@@ -118,6 +120,13 @@ def _rule(*names: str) -> Callable[[SomeRule], SomeRule]:
 
 def _result(equation: Equation) -> Aval:
     return jaxprs.aval(equation.outvars[0])
+
+
+def _call(reader: _Reader, equation: Equation, *operands: View) -> list[View]:
+    outer, reader.algorithm = reader.algorithm, fused.algorithm_in(equation.params, reader.algorithm)
+    results = reader.inline(jaxprs.callee(equation), operands)
+    reader.algorithm = outer
+    return results
 
 
 # Views.
@@ -287,6 +296,7 @@ def _as_passes(
 def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
     """One that names another backend or a blueprint runs just as it was asked to."""
     bound: Bound = equation.params["bound"]
+    bound = dataclasses.replace(bound, options=bound.options.allowing(reader.algorithm))
     options, problem = bound.options, bound.problem(jaxprs.avals(equation.invars))
     if (
         options.backend not in (None, "cpu")

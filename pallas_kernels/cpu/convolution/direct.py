@@ -13,18 +13,34 @@
   scalars. Neighbouring taps share those vectors in registers.
 """
 
+from pallas_kernels.cpu.matmul import routine as matmul
 from pallas_kernels.planning.blueprint import Blueprint
+from pallas_kernels.planning.device import Cpu
+from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Product
 from pallas_kernels.problems.contraction import contract
 
+# Where another algorithm was asked for, this one must save enough to be measured: 2 microseconds.
+_CYCLES_WORTH_OVERRULING = 6_000
 
-def _is_direct(problem: Product) -> bool:
-    return bool(problem.form.windows) and problem.form.algorithm == "direct"
+
+def _is_allowed(problem: Product, blueprint: Blueprint | None) -> bool:
+    """A forced blueprint is for the algorithm that was named."""
+    return bool(problem.form.windows) and (problem.form.algorithm == "direct" or not blueprint)
 
 
 def is_dense(problem: Product, blueprint: Blueprint | None) -> bool:
-    return _is_direct(problem) and not contract(problem).shares_columns
+    return _is_allowed(problem, blueprint) and not contract(problem).shares_columns
 
 
 def is_depthwise(problem: Product, blueprint: Blueprint | None) -> bool:
-    return _is_direct(problem) and contract(problem).shares_columns
+    return _is_allowed(problem, blueprint) and contract(problem).shares_columns
+
+
+def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:
+    return matmul.plan(problem.by("direct"), blueprint, device)
+
+
+def cost(problem: Product, plan: Plan, device: Cpu) -> float:
+    margin = 0 if problem.form.algorithm == "direct" else _CYCLES_WORTH_OVERRULING
+    return matmul.cost(problem, plan, device) + margin

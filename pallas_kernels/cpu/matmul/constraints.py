@@ -12,9 +12,9 @@ from pallas_kernels.problems.contraction import Contraction, contract
 from pallas_kernels.problems.geometry import cdiv
 
 # Each thread keeps its scratch for good.
-_MAX_SCRATCH_BYTES = 1 << 30
+MAX_SCRATCH_BYTES = 1 << 30
 # More tiles than this take many seconds to compile.
-_MAX_UNROLLED = 4096
+MAX_UNROLLED = 4096
 
 
 def registers(blueprint: Blueprint, dtype: np.dtype, device: Cpu) -> int:
@@ -113,7 +113,7 @@ def _check_tile(problem: Product, blueprint: Blueprint, device: Cpu) -> None:
 def _check_block(tiling: Tiling) -> None:
     summed, partition = tiling.contraction.k, tiling.blueprint.partition
     unrolled = min(tiling.unroll, tiling.volume(summed[-1:])) * partition.m * partition.n
-    require(unrolled <= _MAX_UNROLLED, f"at most {_MAX_UNROLLED} tiles can be unrolled", unrolled=unrolled)
+    require(unrolled <= MAX_UNROLLED, f"at most {MAX_UNROLLED} tiles can be unrolled", unrolled=unrolled)
     require(
         tiling.splits <= tiling.count(summed),
         "split_k cannot exceed the number of blocks along k",
@@ -127,8 +127,8 @@ def _check_block(tiling: Tiling) -> None:
             **{f"{side}_order": "unpacked"},
         )
     require(
-        tiling.scratch_bytes <= _MAX_SCRATCH_BYTES,
-        f"a thread's stages may take at most {_MAX_SCRATCH_BYTES} bytes",
+        tiling.scratch_bytes <= MAX_SCRATCH_BYTES,
+        f"a thread's stages may take at most {MAX_SCRATCH_BYTES} bytes",
         block=tiling.blueprint.block,
         bytes=tiling.scratch_bytes,
     )

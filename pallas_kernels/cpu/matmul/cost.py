@@ -6,17 +6,17 @@ Constants are cycles unless their names say otherwise.
 import math
 from collections.abc import Iterable
 
+from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.matmul import grid
 from pallas_kernels.cpu.matmul.stages import Stage
 from pallas_kernels.cpu.matmul.tiling import Tiling
-from pallas_kernels.cpu.speeds import KERNEL_CYCLES, MEMORY_BYTES_PER_CYCLE, OPERATIONS_PER_CYCLE, WAKE_CYCLES
+from pallas_kernels.cpu.speeds import MEMORY_BYTES_PER_CYCLE, OPERATIONS_PER_CYCLE, share_beyond
 from pallas_kernels.native.hints import LINES_PER_SHARE
 from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.problems.contraction import Dims, axes_of
 from pallas_kernels.problems.geometry import cdiv
 
 # The core: a usual x86-64 one, with two vector FMA units and 16 integer registers.
-_FMAS_PER_CYCLE = 2
 _LOADS_PER_CYCLE = 2
 _INSTRUCTIONS_PER_CYCLE = 5
 _POINTER_REGISTERS = 7  # Those that the loops leave free. Each further row's address is reloaded.
@@ -24,7 +24,6 @@ _POINTER_REGISTERS = 7  # Those that the loops leave free. Each further row's ad
 # The rest were fitted to the times of kernels inside whole models, on Zen 3.
 
 # One step of the micro-kernel.
-_FMA_LATENCY = 4.2
 _PER_LOAD = 0.05  # Of two partitions that both keep the FMAs busy, that with fewer loads is a little faster.
 _LOADS_PER_GUARD = 3  # For each overhanging dimension of an unpacked operand.
 _LOADS_PER_UNALIGNED = 1.5  # About every other such vector straddles two cache lines.
@@ -56,7 +55,6 @@ _DOUBLINGS_TO_CROWD = 3  # With so many doublings of the streams, it follows non
 _PER_CROWDED_ELEMENT = 0.6  # ...and each element costs this.
 _UNPACKED_ONCE_SHARE = 0.8  # Reading in place overlaps the multiplying...
 _UNPACKED_AGAIN_SHARE = 3  # ...but costs more than packing if other partitions read the same again.
-_USABLE_SHARE_OF_L2 = 0.6  # Lines are evicted well before it is full.
 _HIDDEN_SHARE = 0.75  # Of the time to fetch a block, if it was prefetched and is still there.
 _PER_SHARE = 4  # Of a prefetched block, for finding its addresses.
 _PER_LINE_AND_BURST = 0.1  # Each prefetched line waits for those that were asked for along with it.
@@ -74,9 +72,6 @@ _PER_VECTOR_SWEPT_BEYOND_L2 = 3
 _PER_COLUMN_SWEPT = 1  # In each block, for the tail's terms and folds.
 _PASSES_PER_SPLIT = 0.8  # Partial sums stay in cache, so writing and reading one costs less than the result.
 
-# A core that is held up costs this share of one program's time.
-_STRAGGLER_SHARE = 0.1
-
 
 def cycles(tiling: Tiling, device: Cpu, splits: Iterable[int]) -> dict[int, float]:
     """For each of these values of `split_k`."""
@@ -84,7 +79,7 @@ def cycles(tiling: Tiling, device: Cpu, splits: Iterable[int]) -> dict[int, floa
     phases = math.prod(min(window.stride, window.size) for window in axes.phases.values())
     rows, _, panels = tiling.partitions
     blocks, points = tiling.count(tiling.outer_axes), phases * tiling.count(tuple(axes.sizes))
-    crowding = _share_beyond(_footprint(tiling), _USABLE_SHARE_OF_L2 * device.l2)
+    crowding = share_beyond(_footprint(tiling), speeds.USABLE_SHARE_OF_L2 * device.l2)
     work = phases * multiplying(tiling, device) + points * _BLOCK_ENTRY
     for stage, uses in ((tiling.lhs, panels), (tiling.rhs, rows)):
         sharers = (
@@ -103,9 +98,8 @@ def cycles(tiling: Tiling, device: Cpu, splits: Iterable[int]) -> dict[int, floa
     def with_splits(count: int) -> float:
         """Partial sums are written and read again, by a second kernel."""
         passes = 1 + _PASSES_PER_SPLIT * (count + bool(tail)) * (count > 1)
-        total, programs = work + writing * passes, blocks * count
-        rounds = cdiv(programs, device.cores) + (_STRAGGLER_SHARE if device.cores > 1 else 0)
-        return min(total / programs * rounds + WAKE_CYCLES, total) + (KERNEL_CYCLES if count > 1 else 0)
+        total = speeds.parallel(work + writing * passes, blocks * count, device.cores)
+        return total + (speeds.KERNEL_CYCLES if count > 1 else 0)
 
     return {count: with_splits(count) for count in sorted(splits)}
 
@@ -125,7 +119,7 @@ def multiplying(tiling: Tiling, device: Cpu) -> float:
     """The loops over partitions, for one stride phase."""
     axes, partition = tiling.contraction, tiling.blueprint.partition
     rows, elements, panels = tiling.partitions
-    beyond_l2 = _share_beyond(tiling.scratch_bytes, device.l2)
+    beyond_l2 = share_beyond(tiling.scratch_bytes, device.l2)
 
     depth, inner = tiling.volume(axes.k), tiling.volume(axes.k[-1:])
     entering = depth // inner * _LOOP_ENTRY * (1 if inner > partition.k else _UNROLLED_LOOP_SHARE)
@@ -152,22 +146,22 @@ def multiplying(tiling: Tiling, device: Cpu) -> float:
 def _step(tiling: Tiling, device: Cpu) -> float:
     """One call of the micro-kernel."""
     axes, partition, (rows, _, panels) = tiling.contraction, tiling.blueprint.partition, tiling.partitions
-    step = _step_from_l1(tiling)
+    step = _step_from_l1(tiling, device)
     # A panel streams from L2, or from further away once the right stage outgrows that.
     streamed = partition.n * tiling.lanes * tiling.accumulator.itemsize
     if rows > 1 and tiling.rhs.nbytes > device.l1 / 2:
         step = max(step, streamed / _L2_BYTES_PER_CYCLE) + streamed / _L2_BYTES_PER_STALL
-        step += streamed / _L3_BYTES_PER_STALL * _share_beyond(tiling.rhs.nbytes, device.l2 / 2)
+        step += streamed / _L3_BYTES_PER_STALL * share_beyond(tiling.rhs.nbytes, device.l2 / 2)
     # The rows' slice of the left stage should stay in L1. Where k is not minor, each k takes a line or two.
     if panels > 1:
         rows_bytes = partition.m * tiling.unit(axes.k[-1]) * tiling.lhs.dtype.itemsize
         is_across = bool(tiling.lhs.runs) and any(axis in axes.m for axis, _ in tiling.lhs.runs[-1].terms)
         slice_bytes = tiling.volume(axes.k) * (CACHE_LINE + rows_bytes if is_across else rows_bytes)
-        step += _L1_MISS * _share_beyond(slice_bytes, device.l1 / 2)
+        step += _L1_MISS * share_beyond(slice_bytes, device.l1 / 2)
     return step
 
 
-def _step_from_l1(tiling: Tiling) -> float:
+def _step_from_l1(tiling: Tiling, device: Cpu) -> float:
     """The slowest of the arithmetic, the loads, the decoder and the chain of additions."""
     partition, shares_columns = tiling.blueprint.partition, tiling.contraction.shares_columns
     tiles = partition.m * partition.n
@@ -177,14 +171,16 @@ def _step_from_l1(tiling: Tiling) -> float:
     reloaded = 0 if tiling.rows_are_regular else max(partition.m - _POINTER_REGISTERS, 0)
     loads = left + partition.n * (_LOADS_PER_UNALIGNED if tiling.slides_along_n else 1) + 2 * reloaded
     # Integers take a multiply and an add, unless a dot-product instruction does both.
-    arithmetic = tiles / _FMAS_PER_CYCLE * (2 if tiling.accumulator.kind == "i" and tiling.depth == 1 else 1)
+    arithmetic = (
+        tiles / device.multipliers * (2 if tiling.accumulator.kind == "i" and tiling.depth == 1 else 1)
+    )
     for stage, count in ((tiling.lhs, left), (tiling.rhs, partition.n)):
         if not stage.is_packed:
             guards = sum(any(grid.overhang(tiling, stage, i)) for i in range(len(stage.dims)))
             loads += _LOADS_PER_GUARD * count * guards
             arithmetic += count * _converting(tiling, stage)
     decoding = (tiles + loads + 1) / _INSTRUCTIONS_PER_CYCLE
-    return max(arithmetic, loads / _LOADS_PER_CYCLE, decoding, _FMA_LATENCY) + _PER_LOAD * loads
+    return max(arithmetic, loads / _LOADS_PER_CYCLE, decoding, speeds.FMA_LATENCY) + _PER_LOAD * loads
 
 
 def _converting(tiling: Tiling, stage: Stage) -> float:
@@ -198,10 +194,6 @@ def _slides(tiling: Tiling) -> bool:
     """Whether the next row at one k reads what this row reads at a neighbouring k."""
     pair = {*tiling.contraction.m[-1:], tiling.contraction.k[-1]}
     return any({axis for axis, factor in run.terms if abs(factor) == 1} == pair for run in tiling.lhs.runs)
-
-
-def _share_beyond(size: float, capacity: float) -> float:
-    return max(0.0, 1 - capacity / max(size, 1))
 
 
 def _used(tiling: Tiling, axis: str) -> float:
@@ -254,7 +246,7 @@ def _reading(tiling: Tiling, stage: Stage, uses: int, crowding: float, device: C
     chunks = [run.chunk for run in stage.runs if run.chunk > 1]
     per_vector = _PER_VECTOR_TRANSPOSED if stage.is_transposed or tiling.depth > 1 else _PER_VECTOR_COPIED
     per_vector += (_DEQUANTIZING if stored else 0) + (head.work / OPERATIONS_PER_CYCLE if head else 0)
-    per_vector += _PER_VECTOR_BEYOND_L1 * _share_beyond(stage.nbytes, device.l1)
+    per_vector += _PER_VECTOR_BEYOND_L1 * share_beyond(stage.nbytes, device.l1)
     per_vector += _PER_VECTOR_BEYOND_L2 * crowding
     scattered = 0 if stage.runs[-1].chunk > 1 else math.prod(chunks)
     per_chunk = _PER_CHUNK + cdiv(math.prod(chunks), tiling.lanes) * per_vector + scattered

@@ -56,19 +56,21 @@ def plan(
         except SetupError as error:
             if not problem.burdens:
                 tuning.report_stale(problem, error)
-    return validated(_inferred(inner, device), "inferred")
+    return validated(inferred(search.ranked, inner, device), "inferred")
 
 
 @functools.lru_cache(maxsize=1024)
-def _inferred(problem: Product, device: Cpu) -> Blueprint:
-    def infer() -> bytes:
-        return json.dumps(tuning.encode(search.ranked(problem, device)[0])).encode()
+def inferred(ranked: Callable[[Product, Cpu], list[Blueprint]], problem: Product, device: Cpu) -> Blueprint:
+    """The first of a search, which is kept on disk."""
 
-    return Blueprint(**json.loads(cache.fetch(("blueprint", problem, device), infer)))
+    def infer() -> bytes:
+        return json.dumps(tuning.encode(ranked(problem, device)[0])).encode()
+
+    return Blueprint(**json.loads(cache.fetch((ranked.__module__, problem, device), infer)))
 
 
 def candidates(problem: Product, device: Cpu) -> list[Blueprint]:
-    return list(dict.fromkeys([_inferred(problem, device), *search.varied(problem, device)]))
+    return list(dict.fromkeys([inferred(search.ranked, problem, device), *search.varied(problem, device)]))
 
 
 def cost(problem: Product, plan: Plan, device: Cpu) -> float:
@@ -88,13 +90,21 @@ def finishing(problem: Product, plan: Plan, run: Callable[[Product], Results]) -
 
 
 def multiply(plan: Plan, operands: Operands[jax.Array], launcher: Launcher, problem: Product) -> Results:
-    """Runs the main loop under the plan's blueprint. With k split, a reduction finishes the partial sums."""
-    assert plan.blueprint
-    splits = plan.blueprint.split_k
-    if splits == 1:
+    """Runs the main loop under the plan's blueprint."""
+
+    def run(problem: Product) -> Results:
+        assert plan.blueprint
         return launcher(kernel.call(plan.op, Tiling(problem, plan.blueprint)), operands)
-    call = kernel.call(plan.op, Tiling(problem.unfinished(), plan.blueprint))
-    partial_sums = launcher(call, operands)["result"]
+
+    return in_splits(plan, run, launcher, problem)
+
+
+def in_splits(plan: Plan, run: Callable[[Product], Results], launcher: Launcher, problem: Product) -> Results:
+    """With k split, `run` gives a stack of partial sums, and a reduction finishes them."""
+    assert plan.blueprint
+    if (splits := plan.blueprint.split_k) == 1:
+        return run(problem)
+    partial_sums = run(problem.unfinished())["result"]
     stack = Array((splits, *problem.result.shape), problem.finishing)
     adding = Reduction(stack, tuple(axis == 0 for axis in range(len(stack.shape))), problem.outputs)
     return reduction.add_up("add_splits", adding, {"source": partial_sums}, launcher)

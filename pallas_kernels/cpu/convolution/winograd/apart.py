@@ -1,12 +1,9 @@
-"""Winograd's minimal filtering for 3x3 windows at stride 1.
+"""Winograd with its points in memory, so that any blueprint of the main loop can multiply them.
 
-    for each chunk of images that fits the cache:
-      transform the two factors to points
-      multiply them, as a matmul with one group for each point
-      transform the result back, and finish it
-
-On tiles of m x m outputs, `y = A' [(B' x B) * (G w G')] A`, with (m + 2)^2 products where a direct
-convolution takes 9 m^2. The form is linear in each of x, w and y, so all three passes take these steps.
+for each chunk of images that fits the cache:
+  transform the two factors to points
+  multiply them, as a matmul with one group for each point
+  transform the result back, and finish it
 """
 
 import dataclasses
@@ -15,12 +12,11 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from pallas_kernels.cpu.call import Launcher
-from pallas_kernels.cpu.convolution import transforms
-from pallas_kernels.cpu.convolution.transforms import Tiles
+from pallas_kernels.cpu.convolution.winograd import points, transforms
+from pallas_kernels.cpu.convolution.winograd.transforms import Tiles
 from pallas_kernels.cpu.matmul import routine as matmul
 from pallas_kernels.language import summation
 from pallas_kernels.language.indices import Index, int32
@@ -32,17 +28,10 @@ from pallas_kernels.problems.arrays import plain
 from pallas_kernels.problems.geometry import cdiv
 from pallas_kernels.problems.product import SLOTS, Form, Slot, factor_slots
 
-# For each m, where the polynomials are evaluated, besides infinity. These round less than 0, 1, -1, 2, -2.
-_POINTS = {2: (0, 1, -1), 4: (0, 1, -1, 0.5, -2)}
 # The transformed images of a chunk should stay in L3.
 _BYTES_PER_CHUNK = 4 << 20
 # Transforming one value takes about as long as this many multiply-adds.
 _TRANSFORM_COST = 48
-
-
-def accepts(problem: Product, blueprint: Blueprint | None) -> bool:
-    """`conv` has checked the windows."""
-    return problem.form.algorithm == "winograd"
 
 
 def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:
@@ -65,6 +54,7 @@ def launch(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher
 
 
 def _convolve(plan: Plan, operands: Operands[jax.Array], launcher: Launcher, problem: Product) -> Results:
+    problem = dataclasses.replace(problem, burdens=(), constants=())
     chunk, count = _chunk(problem), _chunks(problem)
     tiles, inner = _tiles(chunk), _matmul(chunk)
     factors = {slot: plain(operands[slot]) for slot in factor_slots(problem.slot)}
@@ -73,11 +63,11 @@ def _convolve(plan: Plan, operands: Operands[jax.Array], launcher: Launcher, pro
         call = transforms.to_points(f"{plan.op}_transform_{slot}", chunk, slot, tiles[slot], launcher.device)
         return launcher(call, {"image": array})["points"]
 
-    def multiply(points: Operands[jax.Array]) -> jax.Array:
-        return matmul.multiply(plan, points, launcher, inner)["result"].reshape(inner.result.shape)
+    def multiply(factors: Operands[jax.Array]) -> jax.Array:
+        return matmul.multiply(plan, factors, launcher, inner)["result"].reshape(inner.result.shape)
 
-    def from_points(points: jax.Array) -> Results:
-        inputs = {"points": points}
+    def from_points(sums: jax.Array) -> Results:
+        inputs = {"points": sums}
         if problem.bias:
             by_image = (*chunk.result.shape[:-3], problem.bias.shape[-1])
             inputs["bias"] = jnp.broadcast_to(plain(operands["bias"])[..., None, :], by_image)
@@ -103,17 +93,6 @@ def _convolve(plan: Plan, operands: Operands[jax.Array], launcher: Launcher, pro
     return lax.map(lambda part: from_points(multiply({"w": weights, slot: to_points(slot, part)})), images)
 
 
-def _matrices(m: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """B', G and A. The last two evaluate a polynomial at the points, and B interpolates one."""
-
-    def evaluate(terms: int) -> np.ndarray:
-        return np.vstack([np.vander(_POINTS[m], terms, increasing=True), np.eye(terms)[-1]])
-
-    interpolate = np.linalg.inv(evaluate(m + 2)).T
-    is_rounding_error = abs(interpolate) < 1e-9
-    return np.where(is_rounding_error, 0, interpolate), evaluate(3), evaluate(m)
-
-
 def _tiles(problem: Product) -> dict[Slot, Tiles]:
     windows, (*_, inputs, outputs) = problem.form.windows, problem.w.shape
     # The input gradient is a convolution of y with the window reversed, so x and y exchange their parts.
@@ -129,15 +108,15 @@ def _tiles(problem: Product) -> dict[Slot, Tiles]:
         *batch, rows, columns, channels = problem.array(slot).shape
         return math.prod(batch), rows, columns, 1, channels
 
-    m = min(_POINTS, key=multiply_adds)
-    (patch, window, tile), counts = _matrices(m), tuple(cdiv(size, m) for size in sizes)
+    m = min(points.PAIRS, key=multiply_adds)
+    (patch, window, tile), counts = points.transforms(m), tuple(cdiv(size, m) for size in sizes)
     lows = tuple(2 - window.low if backwards else window.low for window in windows)
     read: Slot = "y" if backwards else "x"
     written: Slot = "x" if backwards else "y"
     weights = (math.prod(problem.w.shape[:-4]), 3, 3, inputs, outputs)
     return {
         read: Tiles(images(read), patch, counts, m, lows),
-        "w": Tiles(weights, window[:, ::-1] if backwards else window, (1, 1), 3),
+        "w": Tiles(weights, window, (1, 1), 3, is_reversed=backwards),
         written: Tiles(images(written), tile, counts, m),
     }
 
@@ -162,8 +141,8 @@ def _matmul(chunk: Product) -> Product:
     """The product between the transforms."""
     arrays, tiles = [], _tiles(chunk)
     for slot in SLOTS:
-        instances, (*_, points, channels) = chunk.array(slot).shape[:-4], tiles[slot].points_shape
+        instances, (*_, count, channels) = chunk.array(slot).shape[:-4], tiles[slot].points_shape
         rows = chunk.w.shape[-2] if slot == "w" else chunk.y.shape[-4] * math.prod(tiles[slot].counts)
-        arrays.append(Array((*instances, rows, points * channels), chunk.accumulator))
+        arrays.append(Array((*instances, rows, count * channels), chunk.accumulator))
     x, w, y = arrays
-    return Product(Form(groups=points * chunk.form.groups), chunk.slot, x, w, y)
+    return Product(Form(groups=count * chunk.form.groups), chunk.slot, x, w, y)

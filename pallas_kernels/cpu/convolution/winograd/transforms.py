@@ -1,4 +1,4 @@
-"""Winograd's two transform kernels, from an image's tiles to their points and back.
+"""The two transform kernels of `apart.py`, from an image's tiles to their points and back.
 
 for each image, row of tiles and block of slices, in parallel:
   for each tile, slice and vector of channels:
@@ -7,7 +7,6 @@ for each image, row of tiles and block of slices, in parallel:
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_kernels.cpu.call import Blocked, Call, program_id
+from pallas_kernels.cpu.convolution.winograd.points import Transform
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Refs, indexer, int32, span
 from pallas_kernels.planning.device import NARROWEST_VECTOR, Cpu
@@ -32,23 +32,24 @@ _ALL = slice(None)
 class Tiles(NamedTuple):
     """How one array is cut up: it is `[images, rows, columns, slices, channels]`.
 
-    A tile of it starts every `step` positions from `-lows`, and `matrix` takes each side to the points.
+    A tile of it starts every `step` positions from `-lows`, and `transform` takes each side to the points.
     """
 
     shape: tuple[int, ...]
-    matrix: np.ndarray
+    transform: Transform
     counts: tuple[int, ...]
     step: int
     lows: tuple[int, ...] = (0, 0)
+    is_reversed: bool = False
 
     @property
     def side(self) -> int:
-        return self.matrix.shape[1]
+        return self.transform.side
 
     @property
     def points_shape(self) -> tuple[int, ...]:
         images, _, _, slices, channels = self.shape
-        return images, *self.counts, slices, len(self.matrix) ** 2, channels
+        return images, *self.counts, slices, len(self.transform.rows) ** 2, channels
 
     def reach(self, axis: int) -> int:
         """The positions that the tiles cover along the rows (0) or the columns (1)."""
@@ -112,7 +113,10 @@ def to_points(name: str, problem: Product, slot: Slot, tiles: Tiles, device: Cpu
             patch = inputs["image"][indexer(0, _ALL, span(left, tiles.side), i, channels)]
             patch = patch.astype(problem.accumulator)
             real = inside(0, top)[:, None, None] & inside(1, left)[:, None]
-            points = _both_sides(tiles.matrix, jnp.where(real, patch, jnp.zeros_like(patch)))
+            patch = jnp.where(real, patch, jnp.zeros_like(patch))
+            points = _both_sides(
+                tiles.transform.forth, jnp.flip(patch, (0, 1)) if tiles.is_reversed else patch
+            )
             outputs["points"][indexer(tile, i, _ALL, channels)] = points.reshape(-1, block.lanes)
 
         block.each_vector(transform)
@@ -142,7 +146,9 @@ def from_points(name: str, problem: Product, tiles: Tiles, device: Cpu) -> Call:
     def kernel(inputs: Refs, outputs: Refs, _: Refs) -> None:
         def transform(tile: Index, i: Index, channels: Index | pl.Slice) -> None:
             points = inputs["points"][indexer(tile, i, _ALL, channels)]
-            sums = _both_sides(tiles.matrix.T, points.reshape(len(tiles.matrix), len(tiles.matrix), -1))
+            sums = _both_sides(
+                tiles.transform.back, points.reshape(len(tiles.transform.rows), -1, block.lanes)
+            )
             bias = inputs["bias"][indexer(channels)] if problem.bias else None
             for name, values in problem.finish(sums, bias).items():
                 outputs[name][indexer(0, _ALL, span(tile * tiles.side, tiles.side), i, channels)] = values
@@ -159,17 +165,9 @@ def from_points(name: str, problem: Product, tiles: Tiles, device: Cpu) -> Call:
     return Call(name, problem, kernel, block.grid, inputs, outputs, max(block.lanes, NARROWEST_VECTOR))
 
 
-def _both_sides(matrix: np.ndarray, square: jax.Array) -> jax.Array:
-    """`matrix @ square @ matrix.T` on the first two axes, without the products by 0 and 1."""
-
-    def scaled(factor: float, row: jax.Array) -> jax.Array:
-        return row if factor == 1 else -row if factor == -1 else row * factor
-
-    def combine(factors: Sequence[float], rows: Sequence[jax.Array]) -> jax.Array:
-        terms = [scaled(factor, row) for factor, row in zip(factors, rows, strict=True) if factor]
-        return functools.reduce(operator.add, terms)
-
+def _both_sides(
+    transform: Callable[[Sequence[jax.Array]], Sequence[jax.Array]], square: jax.Array
+) -> jax.Array:
     for axis in (1, 0):
-        rows = jnp.unstack(square, axis=axis)
-        square = jnp.stack([combine(factors, rows) for factors in matrix.tolist()], axis)
+        square = jnp.stack(transform(jnp.unstack(square, axis=axis)), axis)
     return square

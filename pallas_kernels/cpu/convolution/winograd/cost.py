@@ -1,0 +1,138 @@
+"""Estimates the cycles of the one kernel, and searches its blueprints by that. Fitted on Zen 3."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+
+from pallas_kernels import problems
+from pallas_kernels.cpu import speeds
+from pallas_kernels.cpu.convolution.winograd import points
+from pallas_kernels.cpu.convolution.winograd.layout import Layout
+from pallas_kernels.cpu.matmul import constraints
+from pallas_kernels.language import summation
+from pallas_kernels.planning.blueprint import Blueprint, Size
+from pallas_kernels.planning.device import CACHE_LINE, Cpu
+from pallas_kernels.problems import Product
+from pallas_kernels.problems.geometry import cdiv, round_up
+
+_PER_STEP_AND_FMA_CYCLE = 1.2  # The stages come from L2 at best.
+_PARTITION_END, _CARRIED_BEYOND_L2 = 10, 5
+# For one vector at one point, and further where the stages outgrow L2.
+_PER_PATCH, _PER_PATCH_BEYOND_L2 = 2.2, 5.9
+_PER_RIGHT, _PER_RIGHT_BEYOND_L2 = 2.5, 2.6
+_PER_RESULT = 3.6
+_PER_TAP_TURNED = 1.3
+
+# Of the tiles, of n and of the depth.
+_BLOCK_SIZES = (16, 32, 48, 72, 96, 144), (32, 64, 128, 256), (32, 64, 128, 256)
+_FIRST_BLOCK = 72, 128, 64
+_MOST_ROWS = 8  # Each takes a pointer.
+_UNROLL = 4
+_PROGRAMS_PER_CORE = 2  # That a split of k aims for. Each partial sum is brought back from the points.
+
+
+def cycles(layout: Layout, device: Cpu) -> float:
+    blueprint, scratch = layout.blueprint, layout.scratch
+    partition, boxes, tiles = blueprint.partition, math.prod(layout.boxes), math.prod(layout.tiles)
+    depth, panels = layout.shape(layout.patched)[-1], cdiv(layout.shape(layout.tiled)[-1], layout.panel_width)
+    if layout.sums_tiles:
+        partitions = layout.rows // partition.m * depth / layout.depth
+        terms, runs, rights, results = tiles, boxes, tiles * layout.depths, depth * blueprint.split_k
+    else:
+        partitions = layout.rows // partition.m * tiles / math.prod(layout.box)
+        terms, runs, rights, results = depth, layout.depths, depth * boxes, tiles
+
+    room = speeds.USABLE_SHARE_OF_L2 * device.l2
+    stages = scratch["lhs"].nbytes + scratch["rhs"].nbytes + scratch["sums"].nbytes / scratch["sums"].shape[0]
+    crowding = speeds.share_beyond(stages, room)
+    step = _PER_STEP_AND_FMA_CYCLE * max(partition.m * partition.n / device.multipliers, speeds.FMA_LATENCY)
+    ending = _PARTITION_END + _CARRIED_BEYOND_L2 * (layout.steps > 1) * speeds.share_beyond(
+        layout.scratch_bytes, room
+    )
+    patches = tiles * round_up(depth, layout.width) // blueprint.tile.n * layout.grid[-2]
+    per_point = partitions * panels * (terms * step + runs * ending)
+    per_point += patches * (_PER_PATCH + _PER_PATCH_BEYOND_L2 * crowding)
+    per_point += (
+        panels
+        * partition.n
+        * (rights * (_PER_RIGHT + _PER_RIGHT_BEYOND_L2 * crowding) + results * _PER_RESULT)
+    )
+    turning = 9 * rights * panels * partition.n * _PER_TAP_TURNED * (layout.problem.slot == "x")
+
+    moving = problems.nbytes(layout.problem) / speeds.MEMORY_BYTES_PER_CYCLE
+
+    total = speeds.parallel(
+        blueprint.batch * per_point + turning + moving, math.prod(layout.grid[:-1]), device.cores
+    )
+    if blueprint.split_k == 1:
+        return total
+    adding = speeds.streaming(
+        2 * blueprint.split_k * layout.problem.result.nbytes, 0, device.cores, device.cores
+    )
+    return total + adding + speeds.KERNEL_CYCLES
+
+
+def ranked(problem: Product, device: Cpu) -> list[Blueprint]:
+    """The candidates tried, fastest first: for each register tile, one block size is changed at a time."""
+    estimates: dict[Blueprint, float] = {}
+
+    @functools.cache
+    def estimate(base: Blueprint, block: tuple[int, ...]) -> float:
+        layouts = _split(_blocked(problem, base, *block), device)
+        estimates.update(own := {layout.blueprint: cycles(layout, device) for layout in layouts})
+        return min(own.values())
+
+    for base in _bases(problem, device):
+        block: tuple[int, ...] = _FIRST_BLOCK
+        for side in (0, 1, 2, 0):
+            trials = [(*block[:side], size, *block[side + 1 :]) for size in _BLOCK_SIZES[side]]
+            block = min(trials, key=functools.partial(estimate, base))
+    return sorted(estimates, key=estimates.__getitem__)
+
+
+def _bases(problem: Product, device: Cpu) -> Iterator[Blueprint]:
+    """For each size of tile, the tallest partitions of a few widths, all of whole cache lines."""
+    lanes, per_line = device.lanes(problem.accumulator), max(CACHE_LINE // device.vector_bytes, 1)
+    widths = {per_line, max(per_line, device.registers // 8), max(per_line, device.registers // 16)}
+    for side, width in itertools.product(points.PAIRS, sorted(widths)):
+        bases = [
+            Blueprint(Size(1, lanes, 1), Size(rows, width, _UNROLL), Size(1, 1, 1), batch=(side + 2) ** 2)
+            for rows in range(_MOST_ROWS, 0, -1)
+        ]
+        fitting = [
+            base
+            for base in bases
+            if constraints.registers(base, problem.accumulator, device) <= device.registers
+        ]
+        yield from fitting[:3]
+
+
+def _blocked(problem: Product, base: Blueprint, tiles: int, columns: int, depth: int) -> Layout:
+    """With blocks near these sizes, evened out."""
+    layout, unit = Layout(problem, base), base.block
+
+    def evened(size: int, wanted: int) -> int:
+        return cdiv(size, cdiv(size, wanted))
+
+    tiles, depth = min(tiles, math.prod(layout.tiles)), evened(layout.shape(layout.patched)[-1], depth)
+    m, k = (depth, tiles) if layout.sums_tiles else (tiles, depth)
+    stage = Size(
+        cdiv(m, unit.m), cdiv(evened(layout.shape(layout.tiled)[-1], columns), unit.n), cdiv(k, unit.k)
+    )
+    return Layout(problem, dataclasses.replace(base, stage=stage))
+
+
+def _split(layout: Layout, device: Cpu) -> list[Layout]:
+    """A weight gradient is split for the cores' sake, and so that no sum runs through too many blocks."""
+    if not layout.sums_tiles:
+        return [layout]
+    boxes = math.prod(layout.boxes)
+    least = cdiv(boxes, summation.LONG_RUN)
+    wanted = cdiv(_PROGRAMS_PER_CORE * device.cores, math.prod(layout.grid[:-1]))
+    counts = {cdiv(boxes, cdiv(boxes, max(count, least))) for count in (1, cdiv(wanted, 2), wanted)}
+    return [
+        Layout(layout.problem, dataclasses.replace(layout.blueprint, split_k=count))
+        for count in sorted(counts)
+    ]
