@@ -6,8 +6,10 @@ import shutil
 import stat
 import subprocess
 import sys
+import threading
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -126,3 +128,16 @@ def test_epilogues_that_differ_only_in_a_second_derivative_are_told_apart():
         )
 
     assert [second(epilogue(curvature))(jax.numpy.ones(())) for curvature in (2, 3)] == [2, 3]
+
+
+def test_the_kernels_of_a_plain_jit_compile_on_other_threads(monkeypatch):
+    threads, compile_ = [], native.Kernel.object_code
+    monkeypatch.setattr(
+        native.Kernel,
+        "object_code",
+        lambda kernel: threads.append(threading.current_thread()) or compile_(kernel),
+    )
+    x, w = jnp.ones((13, 29)), jnp.ones((29, 31))
+    result = jax.jit(lambda x, w: ck.matmul(ck.matmul(x, w), w, transpose_b=True))(x, w)
+    assert (result == 29 * 31).all()
+    assert len(threads) == 2 and threading.current_thread() not in threads

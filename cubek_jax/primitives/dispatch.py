@@ -9,7 +9,6 @@ import functools
 import hashlib
 import pathlib
 import uuid
-from concurrent.futures import Executor
 
 import jax
 
@@ -73,8 +72,8 @@ def _on_kernels(problem: Problem, backend: str, blueprint: Blueprint | None) -> 
 
 
 @compat.own_settings()
-def run(plan: Plan, operands: Operands[jax.Array], pool: Executor | None = None) -> Results:
-    """A `pool` compiles the CPU's kernels in the background, for a program that is about to be lowered."""
+def run(plan: Plan, operands: Operands[jax.Array], defers: bool = False) -> Results:
+    """If it `defers`, CPU kernels compile in the background, for a program that is about to be lowered."""
     if plan.routine is None:
         return xla.run(plan.problem, operands)
     if plan.backend == "hopper":
@@ -85,7 +84,9 @@ def run(plan: Plan, operands: Operands[jax.Array], pool: Executor | None = None)
     from pallas_kernels.cpu import routines as cpu
     from pallas_kernels.cpu.call import Launcher
 
-    return cpu.BACKEND.launch(plan, operands, Launcher(native.settings(), plan.backend == "interpret", pool))
+    return cpu.BACKEND.launch(
+        plan, operands, Launcher(native.settings(), plan.backend == "interpret", defers)
+    )
 
 
 def cpu_obstacle(problem: Problem, platform: str = "cpu") -> str | None:

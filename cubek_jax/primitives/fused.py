@@ -5,10 +5,8 @@ written, and keep the name. It is fused only while it is lowered, after all of t
 derivative and no batching rule.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -69,16 +67,12 @@ def describe(op: str, problem: Problem, _: Constants, leaves: Sequence[jax.Array
     return placeholder.bind(*leaves, op=op, problem=problem)
 
 
-@contextlib.contextmanager
-def compiling() -> Iterator[Launch]:
-    """A `Launch` for a program that is lowered inside the block. Like layers are traced once."""
-    with ThreadPoolExecutor(1, "cubek_compiler") as pool:  # llvmlite serves one thread at a time.
-        yield jax.jit(functools.partial(_run, pool), static_argnums=(0, 1, 2))
+def compiling() -> Launch:
+    """A `Launch` for a program that is about to be lowered. Like layers are traced once within it."""
+    return jax.jit(functools.partial(_run), static_argnums=(0, 1, 2))
 
 
-def _run(
-    pool: Executor, op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]
-) -> list[jax.Array]:
+def _run(op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]) -> list[jax.Array]:
     remaining, names = iter(leaves), problem.constants if isinstance(problem, Fused) else ()
     known = {name: constant() for name, constant in zip(names, constants, strict=True)}
     operands = known | {
@@ -86,4 +80,4 @@ def _run(
         for name, operand in problem.operands.items()
         if name not in known
     }
-    return list(dispatch.run(dispatch.plan_on_cpu(op, problem), operands, pool).values())
+    return list(dispatch.run(dispatch.plan_on_cpu(op, problem), operands, defers=True).values())

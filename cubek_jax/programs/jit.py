@@ -2,10 +2,9 @@
 
 import contextlib
 import functools
-import gc
 import inspect
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +14,7 @@ from jaxlib.mlir import ir
 
 from cubek_jax.ops.conv import check_algorithm
 from cubek_jax.primitives import fused
-from cubek_jax.programs import accelerate, marking
+from cubek_jax.programs import accelerate, lookahead, marking
 from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.support import compat, jaxprs
 from pallas_kernels.support.jaxprs import Aval, Jaxpr
@@ -99,22 +98,9 @@ def _lower(
     """None leaves the program to JAX's own rule."""
     if not (marking.is_worth_fusing(parameters) and compat.is_only_for_cpu(lowering)):
         return None
-    with fused.compiling() as launch, _without_collecting():
-        return mlir.lower_fun(on_cpu(parameters, compat.is_partitioned(lowering), launch))(
-            lowering, *operands
-        )
-
-
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Tracing makes millions of objects, and searching them for cycles would take a third of its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
+    with lookahead.without_collecting():
+        body = on_cpu(parameters, compat.is_partitioned(lowering), fused.compiling())
+        return mlir.lower_fun(body)(lowering, *operands)
 
 
 def on_cpu(
@@ -152,3 +138,4 @@ def _has_64_bits(jaxpr: Jaxpr) -> bool:
 
 
 compat.precede_jit_lowering(_lower)
+compat.precede_lowering_for_one_cpu(lookahead.start_kernels)

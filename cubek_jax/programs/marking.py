@@ -11,7 +11,7 @@ from pallas_kernels.support import compat, jaxprs
 from pallas_kernels.support.jaxprs import Jaxpr
 
 # The primitives whose bodies are fused each on its own. A checkpoint thus shares no work with its outside.
-_HOLDERS = frozenset({"jit", "scan", "while", "cond", "remat2"})
+HOLDERS = frozenset({"jit", "scan", "while", "cond", "remat2"})
 # With no array of so many elements, a program has nothing to fuse, and no product to gain on.
 _LARGE = 1 << 11
 
@@ -42,6 +42,6 @@ def _is_marked_for(parameters: Parameters, algorithm: str) -> bool:
 
 
 def with_marked_bodies(primitive: core.Primitive, parameters: Parameters, algorithm: str) -> Parameters:
-    if primitive.name not in _HOLDERS or _is_marked_for(parameters, algorithm):
+    if primitive.name not in HOLDERS or _is_marked_for(parameters, algorithm):
         return parameters
     return forwarding.with_jaxprs(parameters, lambda jaxpr: _marked_jaxpr(jaxpr, algorithm) or jaxpr)

@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -13,7 +14,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import native
 from pallas_kernels.errors import CompileError, SetupError
 from pallas_kernels.language.indices import Refs, Traced
-from pallas_kernels.native import ffi
+from pallas_kernels.native import ffi, system
 from pallas_kernels.planning import cache
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Array, Operands, Results
@@ -21,6 +22,8 @@ from pallas_kernels.problems.arrays import plain
 
 # More than the distinct passes of a large model's training step. Others come back from the cache on disk.
 _KERNELS_IN_MEMORY = 512
+# LLVM takes two or three times as long over a kernel as Python, which hands them out one by one.
+_MOST_COMPILERS = 4
 
 
 def program_id(axis: int) -> Traced:
@@ -103,12 +106,12 @@ class Call:
 class Launcher:
     """Runs calls as machine code, or under Pallas' interpreter.
 
-    With a `pool`, LLVM compiles each call there while Python traces the next.
+    If it `defers`, LLVM compiles each call on another thread while Python traces the next.
     """
 
     settings: native.Settings
     interprets: bool = False
-    pool: Executor | None = None
+    defers: bool = False
 
     @property
     def device(self) -> Cpu:
@@ -124,10 +127,16 @@ class Launcher:
         flat = jax.tree.map(lambda view, array: lax.reshape(array, (view.size,)), call.inputs, given)
         code = _code(call, self.settings, jax.enable_x64.value)
         types, arrays = [array.struct for array in outputs], jax.tree.leaves(flat)
-        if not self.pool:
+        if not self.defers:
             return jax.tree.unflatten(structure, ffi.call(code.package, types, *arrays))
-        code.start(self.pool)
+        code.start()
         return jax.tree.unflatten(structure, ffi.call_later(lambda: code.package, types, *arrays))
+
+
+@functools.cache
+def _compilers(process: int) -> ThreadPoolExecutor:
+    """For each process, since a fork keeps no thread."""
+    return ThreadPoolExecutor(min(system.cores(), _MOST_COMPILERS), "cubek_compiler")
 
 
 class _Code:
@@ -137,9 +146,9 @@ class _Code:
         self._call, self._settings, self._key = call, settings, (call.name, call.key, settings, x64)
         self._started: Future[bytes] | None = None
 
-    def start(self, pool: Executor) -> None:
+    def start(self) -> None:
         if not (self._started or "package" in vars(self) or cache.has(self._key)):
-            self._started = pool.submit(self._call.compiled(self._settings).object_code)
+            self._started = _compilers(os.getpid()).submit(self._call.compiled(self._settings).object_code)
 
     @functools.cached_property
     def package(self) -> ffi.Package:

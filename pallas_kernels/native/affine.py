@@ -38,6 +38,8 @@ class Affine:
     def __add__(self, other: Affine | int) -> Affine:
         if isinstance(other, int):
             return Affine(self.constant + other, self.terms)
+        if not (self.terms and other.terms):
+            return Affine(self.constant + other.constant, self.terms or other.terms)
         factors = dict(self.terms)
         for unknown, factor in other.terms:
             factors[unknown] = factors.get(unknown, 0) + factor

@@ -1,10 +1,13 @@
 """Drives LLVM: IR to machine code, and machine code into this process."""
 
+import collections
+import contextlib
+import ctypes
 import functools
 import importlib.resources
 import re
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import llvmlite
 import llvmlite.binding as llvm
@@ -16,13 +19,18 @@ from pallas_kernels.support import versions
 with versions.relying_on("llvmlite", llvmlite.__version__):
     # `ModulePassManager.close` reaches an empty `_dispose` of another base class first, and leaks 0.4 MB.
     _dispose = llvm.newpassmanagers.NewPassManager._dispose
+    # llvmlite makes every call under one lock. These two take all the time, and need none: LLVM lets threads
+    # work side by side on modules of different contexts, each with a target machine of its own.
+    _run_passes = llvm.ffi.lib.LLVMPY_RunNewModulePassManager._cfn
+    _emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
 # In instructions. No block of the first length takes over 0.1 s, and kernels below the second are left whole.
 _LONGEST_BLOCK, _LARGE_KERNEL = 1000, 4000
 
 # A compiled executable may call a kernel at any time, so none is ever unloaded.
 _libraries: list[llvm.ResourceTracker] = []
-_lock = threading.Lock()  # A target machine serves one thread at a time.
+_lock = threading.Lock()
+_idle_machines: collections.defaultdict[Target, list[llvm.TargetMachine]] = collections.defaultdict(list)
 
 
 @functools.cache
@@ -34,16 +42,26 @@ def _initialize() -> None:
     llvm.set_option("cubek-jax", "-x86-disable-avoid-SFB")
 
 
-@functools.cache
-def _machine(target: Target) -> llvm.TargetMachine:
+def _new_machine(target: Target) -> llvm.TargetMachine:
     _initialize()
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )
 
 
-def _optimized(ir: str, target: Target) -> llvm.ModuleRef:
-    machine = _machine(target)
+@contextlib.contextmanager
+def _machine(target: Target) -> Iterator[llvm.TargetMachine]:
+    """One that no other thread is using."""
+    with _lock:
+        idle = _idle_machines[target]
+        machine = idle.pop() if idle else _new_machine(target)
+    try:
+        yield machine
+    finally:
+        idle.append(machine)
+
+
+def _optimized(ir: str, target: Target, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(ir, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
@@ -53,7 +71,7 @@ def _optimized(ir: str, target: Target) -> llvm.ModuleRef:
     options.loop_interleaving = options.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, options)
     manager = passes.getModulePassManager()
-    manager.run(module, passes)
+    _run_passes(manager, module, passes)
     _dispose(manager)
     manager.detach()
     return _with_short_blocks(module) if ir.count("\n") > _LARGE_KERNEL else module
@@ -80,13 +98,18 @@ def _with_short_blocks(module: llvm.ModuleRef) -> llvm.ModuleRef:
 
 
 def assembly(ir: str, target: Target) -> str:
-    with _lock:
-        return _machine(target).emit_assembly(_optimized(ir, target))
+    with _machine(target) as machine:
+        return machine.emit_assembly(_optimized(ir, target, machine))
 
 
 def object_code(ir: str, target: Target) -> bytes:
-    with _lock:
-        return _machine(target).emit_object(_optimized(ir, target))
+    library = llvm.ffi.lib
+    with _machine(target) as machine, llvm.ffi.OutputString() as error:
+        if not (buffer := _emit(machine, _optimized(ir, target, machine), 1, error)):
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(library.LLVMPY_GetBufferStart(buffer), library.LLVMPY_GetBufferSize(buffer))
+    library.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 def source(name: str) -> str:
@@ -97,7 +120,7 @@ def source(name: str) -> str:
 @functools.cache
 def _linker() -> llvm.LLJIT:
     """It keeps 40 KB for each object. MCJIT keeps 6, but aborts on some of them and on a missing symbol."""
-    return llvm.create_lljit_compiler(_machine(targets.host()), use_jit_link=True)
+    return llvm.create_lljit_compiler(_new_machine(targets.host()), use_jit_link=True)
 
 
 def link(code: bytes, exports: Sequence[str], **imports: int) -> dict[str, int]:

@@ -24,8 +24,7 @@ from pallas_kernels.problems.geometry import MAX_AXIS
 _TRUE = Vec("true", "i1")
 
 
-@dataclasses.dataclass(frozen=True)
-class Extent:
+class Extent(NamedTuple):
     """The part of one array axis that a ref sees: `length` elements from `start`, or one with no axis."""
 
     size: int
@@ -68,11 +67,11 @@ class Ref:
         extents = (Extent(size, stride, Affine(), size) for size, stride in zip(shape, strides, strict=True))
         return Ref(dtype, pointer, tuple(extents), poisons, checks_indices, is_input)
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(extent.length for extent in self.extents if extent.length is not None)
 
-    @property
+    @functools.cached_property
     def origin(self) -> Affine:
         """Where it starts in its array, in elements."""
         return sum((extent.start * extent.stride for extent in self.extents), Affine())
@@ -83,7 +82,7 @@ class Ref:
         for extent, (start, length, _) in zip(self.extents, selections, strict=True):
             low, high = start.bounds
             guarded = low < 0 or high + (length or 1) > extent.size
-            extents.append(dataclasses.replace(extent, start=start, length=length, guarded=guarded))
+            extents.append(extent._replace(start=start, length=length, guarded=guarded))
         return dataclasses.replace(self, extents=tuple(extents))
 
     def view(self, builder: Builder, selections: Sequence[Selection], source: Callable[[], str]) -> Ref:
@@ -103,8 +102,8 @@ class Ref:
                     if self.checks_indices:
                         is_inside = builder.binary("icmp ult", start.emit(builder), max(limit, 0))
                         builder.fail_unless(is_inside, lambda: f"{outside()}, at {source()}")
-                extent = dataclasses.replace(
-                    extent, start=extent.start + start * extent.step, length=length, step=extent.step * step
+                extent = extent._replace(
+                    start=extent.start + start * extent.step, length=length, step=extent.step * step
                 )
             extents.append(extent)
         return dataclasses.replace(self, extents=tuple(extents))

@@ -67,7 +67,8 @@ class Target:
         return sorted(name for name in features if not _stated(self.features).get(name, name == "neon"))
 
 
-def _stated(features: str) -> dict[str, bool]:
+@functools.cache
+def _stated(features: str) -> Mapping[str, bool]:
     """As in LLVM, the last word on a feature holds."""
     return {feature[1:]: feature[0] == "+" for feature in features.split(",") if feature}
 

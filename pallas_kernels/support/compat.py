@@ -11,7 +11,7 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jaxlib.mlir import ir
 
-from pallas_kernels.support import versions
+from pallas_kernels.support import jaxprs, versions
 from pallas_kernels.support.jaxprs import Aval, Equation
 
 with versions.relying_on("jax", jax.__version__):
@@ -22,6 +22,7 @@ with versions.relying_on("jax", jax.__version__):
     from jax._src.core import trace_state_clean as is_eager
     from jax._src.dispatch import apply_primitive
     from jax._src.interpreters import ad, batching, mlir, partial_eval
+    from jax._src.interpreters.mlir import lower_jaxpr_to_module
     from jax._src.lax.lax import _convert_element_type, canonicalize_precision
     from jax._src.lib import xla_client
     from jax._src.pjit import _run_python_pjit
@@ -99,6 +100,18 @@ def precede_jit_lowering(rule: Callable[..., Sequence[ir.Value] | None]) -> None
         return entry.rule(*arguments, **parameters) if results is None else results
 
     mlir._lowerings[pjit.jit_p] = dataclasses.replace(entry, rule=both)
+
+
+def precede_lowering_for_one_cpu(look: Callable[[jaxprs.Jaxpr], None]) -> None:
+    """Shows `look` each whole program that is about to be lowered for one CPU device of this process."""
+
+    def both(name: str, jaxpr: Any, **options: Any) -> Any:
+        is_local = tuple(options["platforms"]) == ("cpu",) and not options["lowering_parameters"].for_export
+        if is_local and getattr(options["axis_context"], "num_devices", 0) == 1:
+            look(jaxpr)
+        return lower_jaxpr_to_module(name, jaxpr, **options)
+
+    mlir.lower_jaxpr_to_module = both  # type: ignore[assignment]
 
 
 def intercept_jit_calls(rule: Callable[[Trace, Any, Callable[[Any], object]], object]) -> None:

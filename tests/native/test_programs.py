@@ -318,7 +318,8 @@ def test_long_blocks_are_cut_inside_loops_too():
 
     x, y = np.round(random((1, 900))), np.round(random((900, 4)))
     compiled = lower(kernel, x, y, out_shape=like((1, 4)))
-    assert ".cut" in str(machine_code._optimized(compiled.ir, compiled.target))
+    with machine_code._machine(compiled.target) as machine:
+        assert ".cut" in str(machine_code._optimized(compiled.ir, compiled.target, machine))
     np.testing.assert_array_equal(compiled(x, y)[0], 1 + 3 * x @ y)
 
 

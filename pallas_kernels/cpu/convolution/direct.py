@@ -20,8 +20,8 @@ from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Product
 from pallas_kernels.problems.contraction import contract
 
-# Where another algorithm was asked for, this one must save enough to be measured: 2 microseconds.
-_CYCLES_WORTH_OVERRULING = 6_000
+# Where another algorithm was asked for, this one must save enough to be measured: 5 microseconds.
+_CYCLES_WORTH_OVERRULING = 15_000
 
 
 def _is_allowed(problem: Product, blueprint: Blueprint | None) -> bool:

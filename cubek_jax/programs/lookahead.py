@@ -1,0 +1,56 @@
+"""Starts all the kernels of a program compiling, before JAX lowers its passes and waits for each in turn."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+import jax
+from jax.extend import core
+
+from cubek_jax.primitives import dispatch
+from cubek_jax.primitives.base import Bound
+from cubek_jax.programs import marking
+from pallas_kernels.errors import SetupError
+from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support.jaxprs import Equation, Jaxpr
+
+
+def start_kernels(jaxpr: Jaxpr) -> None:
+    if len(passes := list(_passes(jaxpr))) < 2:
+        return
+    with without_collecting():
+        for equation in passes:
+            # Lowering reports a refusal, with the caller's line.
+            with equation.ctx.manager, compat.without_mesh(), contextlib.suppress(SetupError):
+                _start(equation)
+
+
+@contextlib.contextmanager
+def without_collecting() -> Iterator[None]:
+    """Tracing makes millions of objects, and searching them for cycles would take a third of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _passes(jaxpr: Jaxpr) -> Iterator[Equation]:
+    """Fusion makes other kernels of those in a marked program, and starts them itself."""
+    for equation in jaxprs.opened(jaxpr)[0].eqns:
+        if Bound.among(equation.params):
+            yield equation
+        elif equation.primitive.name in marking.HOLDERS | jaxprs.CALLS and not marking.is_worth_fusing(
+            equation.params
+        ):
+            for body in core.jaxprs_in_params(equation.params):
+                yield from _passes(body)
+
+
+def _start(equation: Equation) -> None:
+    bound: Bound = equation.params["bound"]
+    arrays = [jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in jaxprs.avals(equation.invars)]
+    if (plan := bound.plan(arrays, "cpu")).backend == "cpu":
+        jax.eval_shape(lambda *leaves: dispatch.run(plan, bound.operands(leaves), defers=True), *arrays)
