@@ -45,6 +45,7 @@ py_library(
         "hopper/on_gpu",
         "hopper/sass",
         "knobs",
+        "many_cores",
         "matmul",
         "models",
         "pool",

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import native
 from pallas_kernels.errors import CompileError, SetupError
 from pallas_kernels.language.indices import Refs, Traced
-from pallas_kernels.native import ffi, system
+from pallas_kernels.native import ffi, targets
 from pallas_kernels.planning import cache
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Array, Operands, Results
@@ -136,7 +136,7 @@ class Launcher:
 @functools.cache
 def _compilers(process: int) -> ThreadPoolExecutor:
     """For each process, since a fork keeps no thread."""
-    return ThreadPoolExecutor(min(system.cores(), _MOST_COMPILERS), "cubek_compiler")
+    return ThreadPoolExecutor(min(targets.host().device.cores, _MOST_COMPILERS), "cubek_compiler")
 
 
 class _Code:

@@ -72,7 +72,9 @@ def _call(name: str, problem: Elementwise, device: Cpu) -> Call:
     rows, columns = _flattened(problem.result)
     width = _VECTORS * _lanes(problem, device)
     bytes_per_element = sum(array.dtype.itemsize for array in problems.arrays_of(problem))
-    block = round_up(min(speeds.BYTES_PER_PROGRAM // bytes_per_element, columns), width)
+    block = round_up(
+        min(speeds.bytes_per_program(problem.result.nbytes, device) // bytes_per_element, columns), width
+    )
 
     def kernel(inputs: Refs, outputs: Refs, _: Refs) -> None:
         def apply(i: Index) -> None:

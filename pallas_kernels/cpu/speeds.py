@@ -1,5 +1,8 @@
 """What the costs of all the CPU's routines assume. The figures were fitted on Zen 3."""
 
+from pallas_kernels import problems
+from pallas_kernels.planning.device import Cpu
+from pallas_kernels.problems import Product
 from pallas_kernels.problems.geometry import cdiv
 
 # From beyond L2, in long runs.
@@ -18,6 +21,19 @@ USABLE_SHARE_OF_L2 = 0.6
 _STRAGGLER_SHARE = 0.1
 # A program of a kernel that only streams: long enough to hide its start, and within L2.
 BYTES_PER_PROGRAM = 256 << 10
+_FEWEST_BYTES_PER_PROGRAM = 32 << 10
+PROGRAMS_PER_CORE = 4  # With so many, a core that starts late holds nobody up.
+
+
+def bytes_per_program(nbytes: int, device: Cpu) -> int:
+    """Of an array that a kernel streams through. Where many cores share a small one, they take less."""
+    share = nbytes // (PROGRAMS_PER_CORE * device.cores)
+    return min(max(1 << max(share.bit_length() - 1, 0), _FEWEST_BYTES_PER_PROGRAM), BYTES_PER_PROGRAM)
+
+
+def workers(problem: Product, device: Cpu) -> int:
+    """The cores that will be woken for a product. Cutting it up for any more would only add packing."""
+    return device.workers(problems.nbytes(problem), 2 * problem.products)
 
 
 def streaming(nbytes: int, arithmetic: float, programs: int, cores: int) -> float:

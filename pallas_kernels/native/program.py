@@ -24,11 +24,6 @@ from pallas_kernels.problems.arrays import Shaped
 from pallas_kernels.problems.geometry import round_up
 from pallas_kernels.support import jaxprs
 
-# Roughly, on Zen 3: what waking a worker costs, and what one core computes and moves in a cycle.
-_CYCLES_WORTH_A_WORKER = 47_000
-_FLOPS_PER_CYCLE = 32
-_BYTES_PER_CYCLE = 3.2
-
 # The parameters of a `pallas_call` equation, whose classes are private to JAX.
 Parameters = dict[str, Any]
 
@@ -81,9 +76,11 @@ def module(call: Parameters, semantics: Sequence[str], options: Options) -> str:
     entry.do(f"ret {error}")
 
     cost = call["cost_estimate"] or pl.CostEstimate(0, 0, sum(map(_bytes, arrays)))
-    cycles = cost.flops / _FLOPS_PER_CYCLE if options.cycles is None else options.cycles
-    cycles += cost.bytes_accessed / _BYTES_PER_CYCLE
-    workers = programs if checked else min(programs, 1 + int(cycles // _CYCLES_WORTH_A_WORKER))
+    workers = (
+        programs
+        if checked
+        else min(programs, target.device.workers(cost.bytes_accessed, cost.flops, options.cycles))
+    )
     parameters = ", ".join(f"ptr noalias {pointer.name}" for pointer in pointers)
     attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
     return "\n".join(

@@ -4,6 +4,9 @@
 ; the next that is free. A thread runs its own range from the front, so that its blocks are neighbours, and are
 ; those that it had in the kernel before. Then it helps with the other ranges, from the back.
 ;
+; Workers are woken as a tree: a thread asks for a few more once it has claimed its first program. That program
+; keeps the caller waiting, and so XLA's call frame alive.
+;
 ; A thread waits only for programs that were claimed, so a busy pool cannot deadlock it. A worker may start
 ; after the call has returned, so the job is reference-counted, and a worker that claims nothing touches nothing
 ; else.
@@ -20,8 +23,8 @@
 ; The programs claimed, and of them those from the back. It fills a cache line.
 %Range = type { i64, i64, [6 x i64] }
 ; 0 references, 1 seats taken, 2 finished programs, 3 error, 4 program, 5 buffers, 6 programs,
-; 7 scratch bytes, 8 seats, 9 their ranges
-%Job = type { i64, i64, i64, ptr, ptr, ptr, i64, i64, i64, [0 x %Range] }
+; 7 scratch bytes, 8 seats, 9 seats offered, 10 the call frame, 11 the seats' ranges
+%Job = type { i64, i64, i64, ptr, ptr, ptr, i64, i64, i64, i64, ptr, [0 x %Range] }
 
 @scratch_key = internal global i64 0
 @no_memory = private constant [33 x i8] c"no memory for a kernel's scratch\00"
@@ -113,12 +116,17 @@ entry:
   %end = udiv i64 %end.scaled, %seats
   %length = sub i64 %end, %start
   %last = sub i64 %end, 1
-  %claimed.at = getelementptr %Job, ptr %job, i32 0, i32 9, i64 %seat, i32 0
-  %taken.at = getelementptr %Job, ptr %job, i32 0, i32 9, i64 %seat, i32 1
-  br label %claim
+  %claimed.at = getelementptr %Job, ptr %job, i32 0, i32 11, i64 %seat, i32 0
+  %taken.at = getelementptr %Job, ptr %job, i32 0, i32 11, i64 %seat, i32 1
+  ; Looking first leaves the cache line of a finished range shared among all the threads that pass by.
+  %seen = load atomic i64, ptr %claimed.at monotonic, align 8
+  %open = icmp slt i64 %seen, %length
+  br i1 %open, label %claim, label %pass
+pass:
+  ret i64 %earlier
 claim:
-  %done = phi i64 [0, %entry], [%more, %work]
-  %previous = phi i64 [%earlier, %entry], [%index, %work]
+  %done = phi i64 [0, %entry], [%more, %compute]
+  %previous = phi i64 [%earlier, %entry], [%index, %compute]
   %claimed = atomicrmw add ptr %claimed.at, i64 1 monotonic
   %any = icmp slt i64 %claimed, %length
   br i1 %any, label %choose, label %exit
@@ -131,6 +139,12 @@ take:
   br label %work
 work:
   %index = phi i64 [%front, %choose], [%back, %take]
+  %is.first = icmp slt i64 %previous, 0
+  br i1 %is.first, label %wake, label %compute
+wake:
+  call void @offer(ptr %job)
+  br label %compute
+compute:
   call void @run(ptr %job, i64 %index, i64 %previous)
   %more = add i64 %done, 1
   br label %claim
@@ -253,14 +267,23 @@ alone:
   ret i64 1
 }
 
-; Asks the pool for a worker for each seat but the caller's. The range of one that never comes is run by the others.
-define internal void @offer(ptr %frame, ptr %job, i64 %seats) nounwind {
+; Asks the pool for up to four workers. Each costs this thread a system call, and the tree is then at most four
+; deep. The range of one that never comes is run by the others.
+define internal void @offer(ptr %job) nounwind {
 entry:
+  %seats.at = getelementptr %Job, ptr %job, i32 0, i32 8
+  %seats = load i64, ptr %seats.at
+  %offered.at = getelementptr %Job, ptr %job, i32 0, i32 9
+  %first = atomicrmw add ptr %offered.at, i64 4 monotonic
+  %beyond = add i64 %first, 4
+  %end = call i64 @llvm.smin.i64(i64 %beyond, i64 %seats)
+  %frame.at = getelementptr %Job, ptr %job, i32 0, i32 10
+  %frame = load ptr, ptr %frame.at
   %context = call ptr @context(ptr %frame)
   br label %head
 head:
-  %started = phi i64 [1, %entry], [%more, %schedule]
-  %short = icmp slt i64 %started, %seats
+  %started = phi i64 [%first, %entry], [%more, %schedule]
+  %short = icmp slt i64 %started, %end
   br i1 %short, label %schedule, label %exit
 schedule:
   atomicrmw add ptr %job, i64 1 monotonic
@@ -355,7 +378,7 @@ exit:
 define ptr @launch(ptr %frame, ptr %program, i64 %programs, i64 %workers, i64 %scratch, i1 %checked) nounwind {
 entry:
   %seats = call i64 @seats(ptr %frame, i64 %workers)
-  %job.end = getelementptr %Job, ptr null, i32 0, i32 9, i64 %seats
+  %job.end = getelementptr %Job, ptr null, i32 0, i32 11, i64 %seats
   %job.bytes = ptrtoint ptr %job.end to i64
   %job = call ptr @calloc(i64 1, i64 %job.bytes)
   %failed = icmp eq ptr %job, null
@@ -378,8 +401,9 @@ start:
   %job.6 = insertvalue %Job %job.5, i64 %programs, 6
   %job.7 = insertvalue %Job %job.6, i64 %scratch, 7
   %job.8 = insertvalue %Job %job.7, i64 %seats, 8
-  store %Job %job.8, ptr %job
-  call void @offer(ptr %frame, ptr %job, i64 %seats)
+  %job.9 = insertvalue %Job %job.8, i64 1, 9
+  %job.10 = insertvalue %Job %job.9, ptr %frame, 10
+  store %Job %job.10, ptr %job
   call void @drain(ptr %job, i64 0)
   call void @wait(ptr %job)
   %error.at = getelementptr %Job, ptr %job, i32 0, i32 3

@@ -166,8 +166,8 @@ def host() -> Target:
     triple = llvm.get_process_triple()
     listed = system.arm_features() if _architecture(triple) in _ARM else ()
     found, caches = detect(triple, llvm.get_host_cpu_name(), features, listed), system.data_caches()
-    kind = found.device
-    sized = dataclasses.replace(
-        kind, l1=caches.get(1, kind.l1), l2=caches.get(2, kind.l2), cores=system.cores()
-    )
+    listed_cores = system.cores()
+    cores = min(listed_cores, system.quota() or listed_cores)
+    sizes = {f"l{level}": caches[level] for level in (1, 2, 3) if level in caches}
+    sized = dataclasses.replace(found.device, **sizes, cores=cores, withheld=listed_cores - cores)  # type: ignore[arg-type]
     return dataclasses.replace(found, device=sized)

@@ -7,6 +7,10 @@ import numpy as np
 CACHE_LINE = 64
 # In elements. Kernels move data in vectors at least this wide, even where they multiply in narrower ones.
 NARROWEST_VECTOR = 4
+_MOST_OF_L3 = 2 << 20
+# Roughly, on Zen 3: what waking a worker costs, and what one core moves in a cycle.
+_CYCLES_WORTH_A_WORKER = 47_000
+_BYTES_PER_CYCLE = 3.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +27,19 @@ class Cpu:
     # The dot-product instructions worth using: the factors' dtype, and how many they add.
     dots: tuple[tuple[str, int], ...] = ()
     multipliers: int = 2  # The multiply-adds of whole vectors that a core starts in a cycle.
+    l3: int = 4 << 20
+    withheld: int = 0  # Further cores that the process may run on, but that a quota leaves it no time for.
+
+    @property
+    def cache(self) -> int:
+        """What a core can count on beyond L2. A virtual machine lists its host's L3, but not its sharers."""
+        return min(self.l3 // 2, _MOST_OF_L3)
+
+    def workers(self, nbytes: int, flops: int = 0, cycles: float | None = None) -> int:
+        """The cores worth waking to move so many bytes, and for arithmetic of so many f32 FLOPs or cycles."""
+        if cycles is None:
+            cycles = flops / (2 * self.multipliers * self.vector_bytes / 4)
+        return min(1 + int((cycles + nbytes / _BYTES_PER_CYCLE) // _CYCLES_WORTH_A_WORKER), self.cores)
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize

@@ -30,7 +30,7 @@ def path() -> pathlib.Path:
 
 
 def device_key(device: Cpu) -> str:
-    return f"{device.model} {device.name} {device.cores} cores"
+    return f"{device.model} {device.name} {device.cores + device.withheld} cores"
 
 
 def problem_key(problem: Product) -> str:

@@ -66,10 +66,11 @@ def _lanes(problem: Sweep, device: Cpu) -> int:
 def _blocks(problem: Sweep, device: Cpu) -> Blocks:
     *outer, columns = problem.shape
     lanes, is_folded = _lanes(problem, device), any(sink.kind != "store" for sink in problem.sinks)
-    length = cdiv(columns, cdiv(columns, _MOST_COLUMNS if is_folded else _BLOCK_ELEMENTS))
+    elements = min(_BLOCK_ELEMENTS, speeds.bytes_per_program(4 * problem.size, device) // 4)  # As if of f32.
+    length = cdiv(columns, cdiv(columns, _MOST_COLUMNS if is_folded else elements))
     width = chunk_width(problem, length if length == columns else round_up(length, 4 * lanes), lanes)
     block = [round_up(length, width)]
     for size in reversed(outer):
-        room = max(_BLOCK_ELEMENTS // math.prod(block), 1)
+        room = max(elements // math.prod(block), 1)
         block.insert(0, cdiv(size, cdiv(size, room)))
     return Blocks(problem, problem.shape, tuple(block), lambda *numbers: numbers, width)

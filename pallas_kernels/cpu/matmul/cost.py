@@ -63,7 +63,6 @@ _PER_LINE_AND_BURST = 0.1  # Each prefetched line waits for those that were aske
 _PER_CHUNK = 1.5
 _PER_VECTOR_COPIED, _PER_VECTOR_TRANSPOSED = 0.7, 2
 _PER_VECTOR_BEYOND_L1, _PER_VECTOR_BEYOND_L2 = 0.7, 4.5
-_COMFORTABLE_SCRATCH_BYTES = 2 << 20  # Beyond this, the work grows with the square of the scratch.
 
 # Writing.
 _WRITTEN_BYTES_PER_CYCLE = 3  # Each line is fetched first, and a fresh page is zeroed.
@@ -86,7 +85,8 @@ def cycles(tiling: Tiling, device: Cpu, splits: Iterable[int]) -> dict[int, floa
             phases if stage.holds_shifts else min(tiling.sharers(stage.view), cdiv(blocks, device.cores))
         )
         work += points / sharers * _reading(tiling, stage, uses, crowding, device)
-    work *= max(tiling.scratch_bytes / _COMFORTABLE_SCRATCH_BYTES, 1) ** 2
+    # Scratch that no cache holds slows everything down.
+    work *= max(tiling.scratch_bytes / max(device.cache, device.l2), 1) ** 2
     vectors = tiling.problem.result.size * tiling.accumulator.itemsize / device.vector_bytes
     writing = vectors * device.vector_bytes / _WRITTEN_BYTES_PER_CYCLE
     writing += blocks * _runs_in(tiling, axes.out.dims) * _WRITE_START

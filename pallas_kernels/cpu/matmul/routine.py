@@ -61,12 +61,12 @@ def plan(
 
 @functools.lru_cache(maxsize=1024)
 def inferred(ranked: Callable[[Product, Cpu], list[Blueprint]], problem: Product, device: Cpu) -> Blueprint:
-    """The first of a search, which is kept on disk."""
+    """The first of a search, which is kept on disk. A problem's algorithm says which search that is."""
 
     def infer() -> bytes:
         return json.dumps(tuning.encode(ranked(problem, device)[0])).encode()
 
-    return Blueprint(**json.loads(cache.fetch((ranked.__module__, problem, device), infer)))
+    return Blueprint(**json.loads(cache.fetch(("blueprint", problem, device), infer)))
 
 
 def candidates(problem: Product, device: Cpu) -> list[Blueprint]:

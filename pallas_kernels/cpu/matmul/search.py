@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
+from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.matmul import constraints, cost, loaders
 from pallas_kernels.cpu.matmul.stages import Stage
 from pallas_kernels.cpu.matmul.tiling import Tiling
@@ -35,7 +36,6 @@ _FEW_ROWS = 4  # These reuse a transposed right operand too little to repay tran
 # A loop along k of up to so many tiles is unrolled whole, and a longer one by the usual number.
 _SHORT_LOOP, _USUAL_UNROLL = 8, 4
 _PROGRAMS_PER_CORE = 8  # Enough to even out the cores' speeds.
-_MAX_PARTIAL_SUM_BYTES = 4 << 20  # They should stay in L3.
 # For measuring: the partitions of each kind that are searched, the candidates that are kept, and the places
 # in the ranking that a candidate loses for each choice that it shares with an earlier one.
 _TUNING_BREADTH, _SHORTLIST, _REPEAT_PENALTY = 5, 80, 8
@@ -43,7 +43,7 @@ _TUNING_BREADTH, _SHORTLIST, _REPEAT_PENALTY = 5, 80, 8
 
 def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
     """The candidates tried, fastest first. `breadth` register tiles of each kind of vector are searched."""
-    axes = contract(problem)
+    axes, device = contract(problem), dataclasses.replace(device, cores=speeds.workers(problem, device))
     estimates: dict[Blueprint, float] = {}
 
     @functools.cache
@@ -212,5 +212,6 @@ def _splits(tiling: Tiling, device: Cpu) -> int:
     if tiling.accumulator != problem.finishing:
         return 1
     programs = tiling.count((*axes.batch, *axes.m, axes.n))
-    room = 1 + _MAX_PARTIAL_SUM_BYTES // (problem.result.size * tiling.accumulator.itemsize)
+    # The partial sums should stay in L3.
+    room = 1 + device.cache * device.cores // (problem.result.size * tiling.accumulator.itemsize)
     return max(min(cdiv(_PROGRAMS_PER_CORE * device.cores, programs), tiling.count(axes.k) // 2, room), 1)

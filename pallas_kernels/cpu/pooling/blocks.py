@@ -18,8 +18,6 @@ from pallas_kernels.problems.geometry import Window, cdiv, round_up
 
 # In vectors. It bounds the code that one position unrolls into.
 _WIDEST_PARTITION = 32
-# Channels are cut only until the cores have this many programs each, since whole rows read faster.
-PROGRAMS_PER_CORE = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,9 +38,13 @@ class Blocks:
             most = _WIDEST_PARTITION
         vectors, rows = cdiv(problem.channels, tile), problem.positions[0]
         partition = cdiv(vectors, cdiv(vectors, most))
-        programs = cdiv(max(problem.result.nbytes, problem.source.nbytes), speeds.BYTES_PER_PROGRAM)
+        nbytes = max(problem.result.nbytes, problem.source.nbytes)
+        programs = cdiv(nbytes, speeds.bytes_per_program(nbytes, device))
         row_blocks = min(rows, cdiv(programs, problem.images))
-        channel_blocks = cdiv(min(programs, PROGRAMS_PER_CORE * device.cores), problem.images * row_blocks)
+        # Channels are cut only for the cores' sake, since whole rows read faster.
+        channel_blocks = cdiv(
+            min(programs, speeds.PROGRAMS_PER_CORE * device.cores), problem.images * row_blocks
+        )
         stage = Size(cdiv(rows, row_blocks), cdiv(cdiv(vectors, partition), channel_blocks), 1)
         batch = max(problem.images // programs, 1)
         return Blocks(problem, Blueprint(Size(1, tile, 1), Size(1, partition, 1), stage, batch=batch))

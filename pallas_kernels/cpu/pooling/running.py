@@ -21,7 +21,7 @@ from pallas_kernels import problems
 from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.call import Call, Launcher, program_id
 from pallas_kernels.cpu.pooling import scans
-from pallas_kernels.cpu.pooling.blocks import PROGRAMS_PER_CORE, Blocks
+from pallas_kernels.cpu.pooling.blocks import Blocks
 from pallas_kernels.language import loops, summation, windows
 from pallas_kernels.language.indices import (
     Index,
@@ -146,7 +146,7 @@ def plan(problem: Pool, blueprint: Blueprint | None, device: Cpu) -> Plan:
     whole = layout(rows)
     count = max(
         cdiv(whole.scratch_bytes, device.l2 // 2) if len(problem.windows) > 1 else 1,
-        cdiv(PROGRAMS_PER_CORE * device.cores, math.prod(whole.blocks.grid)),
+        cdiv(speeds.PROGRAMS_PER_CORE * device.cores, math.prod(whole.blocks.grid)),
     )
     count = max(min(count, rows // (_FEWEST_GROUPS * whole.group(0))), 1)
     chosen = layout(min(round_up(cdiv(rows, count), whole.group(0)), rows))

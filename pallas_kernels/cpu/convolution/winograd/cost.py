@@ -76,6 +76,7 @@ def cycles(layout: Layout, device: Cpu) -> float:
 
 def ranked(problem: Product, device: Cpu) -> list[Blueprint]:
     """The candidates tried, fastest first: for each register tile, one block size is changed at a time."""
+    device = dataclasses.replace(device, cores=speeds.workers(problem, device))
     estimates: dict[Blueprint, float] = {}
 
     @functools.cache
