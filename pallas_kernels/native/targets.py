@@ -31,6 +31,19 @@ _ARM_EXTENSIONS = {
     "sve2": "sve2",
 }
 
+# Most cores start two multiply-adds of whole vectors in a cycle. These are the others: those
+# that take a vector in two halves, and Arm's wide ones.
+_ONE_MULTIPLIER = {
+    ("znver1", 32),
+    ("znver4", 64),
+    ("icelake-client", 64),
+    ("tigerlake", 64),
+    ("rocketlake", 64),
+}
+_FOUR_MULTIPLIERS = ("apple-", "cortex-x", "grace", "neoverse-v")
+# Its L3 serves only a few cores, and is close to them.
+_ZEN_L3_BYTES_PER_CYCLE = 16
+
 
 @dataclasses.dataclass(frozen=True)
 class Target:
@@ -107,7 +120,14 @@ def _dots(family: str, cpu: str, features: str) -> dict[tuple[str, int], str]:
 
 def target(kind: device.Cpu, triple: str, cpu: str, features: str = "") -> Target:
     dots = tuple(_dots(kind.name, cpu, features))
-    return Target(dataclasses.replace(kind, model=cpu, dots=dots), triple, cpu, features)
+    described = dataclasses.replace(kind, model=cpu, dots=dots)
+    if cpu.startswith("znver"):
+        described = dataclasses.replace(described, l3_bytes_per_cycle=_ZEN_L3_BYTES_PER_CYCLE)
+    if cpu.startswith(_FOUR_MULTIPLIERS):
+        described = dataclasses.replace(described, multipliers=4)
+    if (cpu, kind.vector_bytes) in _ONE_MULTIPLIER:
+        described = dataclasses.replace(described, multipliers=1)
+    return Target(described, triple, cpu, features)
 
 
 SSE = target(device.SSE, "x86_64-unknown-linux-gnu", "x86-64")

@@ -31,7 +31,7 @@ _DEQUANTIZING = 2  # A vector.
 _CONVERTING = _SCALING = 0.5  # A vector.
 _L2_BYTES_PER_CYCLE = 20
 _L2_BYTES_PER_STALL = 200  # Even below that rate, the loads are now and then late.
-_L3_BYTES_PER_STALL = 50
+_L3_BYTES_PER_STALL = 500
 _L1_MISS = 0.5
 
 # Round the loops along k.
@@ -86,7 +86,7 @@ def cycles(tiling: Tiling, device: Cpu, splits: Iterable[int]) -> dict[int, floa
         )
         work += points / sharers * _reading(tiling, stage, uses, crowding, device)
     # Scratch that no cache holds slows everything down.
-    work *= max(tiling.scratch_bytes / max(device.cache, device.l2), 1) ** 2
+    work *= max(tiling.scratch_bytes / (device.cache + device.l2), 1) ** 2
     vectors = tiling.problem.result.size * tiling.accumulator.itemsize / device.vector_bytes
     writing = vectors * device.vector_bytes / _WRITTEN_BYTES_PER_CYCLE
     writing += blocks * _runs_in(tiling, axes.out.dims) * _WRITE_START
@@ -151,7 +151,8 @@ def _step(tiling: Tiling, device: Cpu) -> float:
     streamed = partition.n * tiling.lanes * tiling.accumulator.itemsize
     if rows > 1 and tiling.rhs.nbytes > device.l1 / 2:
         step = max(step, streamed / _L2_BYTES_PER_CYCLE) + streamed / _L2_BYTES_PER_STALL
-        step += streamed / _L3_BYTES_PER_STALL * share_beyond(tiling.rhs.nbytes, device.l2 / 2)
+        from_l3 = streamed * share_beyond(tiling.rhs.nbytes, device.l2 / 2)
+        step = max(step, from_l3 / device.l3_bytes_per_cycle) + from_l3 / _L3_BYTES_PER_STALL
     # The rows' slice of the left stage should stay in L1. Where k is not minor, each k takes a line or two.
     if panels > 1:
         rows_bytes = partition.m * tiling.unit(axes.k[-1]) * tiling.lhs.dtype.itemsize

@@ -132,20 +132,27 @@ class Tiling:
         """The blocks along k that one program adds up, at most."""
         return cdiv(self.count(self.contraction.k), self.splits)
 
-    @property
+    @functools.cached_property
     def outer_axes(self) -> tuple[str, ...]:
-        """Those along which programs lie, in the order in which a thread walks them."""
+        """Those along which programs lie, in the order in which a thread walks them: the one that packs less."""
         axes = self.contraction
-        return (*axes.batch, *axes.m, axes.n)
+
+        def packing(order: tuple[str, ...]) -> float:
+            return sum(self._span(view) / self._sharers(view, order) for view in (axes.lhs, axes.rhs))
+
+        return min((*axes.batch, *axes.m, axes.n), (*axes.batch, axes.n, *axes.m), key=packing)
 
     # What the main loop may leave out.
 
     def sharers(self, view: View) -> int:
         """How many programs in a row have one and the same block of an operand, and no other."""
+        return self._sharers(view, self.outer_axes)
+
+    def _sharers(self, view: View, order: Sequence[str]) -> int:
         if self.steps > 1 or any(dim.shift for dim in view.dims):
             return 1
         others = itertools.takewhile(
-            lambda axis: self.counts[axis] == 1 or axis not in view.axes, reversed(self.outer_axes)
+            lambda axis: self.counts[axis] == 1 or axis not in view.axes, reversed(order)
         )
         return self.count(tuple(others))
 
@@ -290,6 +297,9 @@ class Tiling:
             and stage.dtype == stage.view.dtype
             and all(dim.terms and dim == self.contraction.plain(dim.axis) for dim in stage.dims)
         )
+
+    def _span(self, view: View) -> int:
+        return math.prod(last - first + 1 for first, last in (dim.reach(self.blocks) for dim in view.dims))
 
     def _runs(self, view: View) -> list[Run]:
         """One run for a dimension whose windows overlap, else one for each of its axes."""
