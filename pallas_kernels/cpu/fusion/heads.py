@@ -59,13 +59,22 @@ class _Computed:
         return [ref for ref, term in zip(self.terms, self.sweep.terms, strict=True) if term.spread.is_whole]
 
     def __getitem__(self, entries: Indexer) -> jax.Array:
-        lengths = {axis: int(entry.size) for axis, entry in enumerate(entries) if isinstance(entry, Slice)}
-        shape = tuple(lengths.values())
+        return evaluate(self.sweep, [], self.terms, self.varies, entries)[0]
 
-        def read(ref: Ref, varies: Sequence[bool]) -> jax.Array:
-            values = ref[
-                tuple(entry if has else int32(0) for entry, has in zip(entries, varies, strict=True))
-            ]
-            return lax.broadcast_in_dim(values, shape, [i for i, axis in enumerate(lengths) if varies[axis]])
 
-        return self.sweep.formula(list(map(read, self.terms, self.varies)), shape)[0]
+def evaluate(
+    sweep: Sweep,
+    given: Sequence[jax.Array],
+    terms: Sequence[Ref],
+    varies: Sequence[Sequence[bool]],
+    entries: Indexer,
+) -> Sequence[jax.Array]:
+    """The sweep's formula at one place of a block. Its first terms are `given`, and the others are read."""
+    lengths = {axis: int(entry.size) for axis, entry in enumerate(entries) if isinstance(entry, Slice)}
+    shape = tuple(lengths.values())
+
+    def read(ref: Ref, varies: Sequence[bool]) -> jax.Array:
+        values = ref[tuple(entry if has else int32(0) for entry, has in zip(entries, varies, strict=True))]
+        return lax.broadcast_in_dim(values, shape, [i for i, axis in enumerate(lengths) if varies[axis]])
+
+    return sweep.formula([*given, *map(read, terms, varies)], shape)
