@@ -85,7 +85,8 @@ THREADS = """
 import dataclasses, jax, numpy as np, cubek_jax as ck
 from pallas_kernels import native
 target = native.settings().target
-with native.configure(target=dataclasses.replace(target, device=dataclasses.replace(target.device, cores=24))):
+many = dataclasses.replace(target.device, cores=24)
+with native.configure(target=dataclasses.replace(target, device=many)):
     x = np.random.default_rng(0).integers(-3, 4, (4, 96, 96, 32)).astype(np.float32)
     pools = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, y: ck.max_pool(x + 0 * y, 3, 1, 1), x))
     assert (pools(x) == ck.max_pool(x, 3, 1, 1, backend="xla")).all()

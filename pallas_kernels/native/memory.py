@@ -183,13 +183,17 @@ def _access(
     def move(i: int, masked: bool) -> list[Vec]:
         run, first, results = runs[i], 0, []
         for j, width in enumerate(run.widths):
-            mask = (
-                _lane_mask(builder, along, first, width, run.exists, hides_masks)
-                if along and masked
-                else None
-            )
             address = (run.offset + first).offset(builder, ref.pointer, _stored_type(ref.dtype))
-            results += transfer(address, i * len(run.widths) + j, width, mask)
+            with_mask = functools.partial(transfer, address, i * len(run.widths) + j, width)
+            if not (along and masked):
+                results += with_mask(None)
+            elif builder.target.has_mask_registers or _may_straddle(along, first, width):
+                results += with_mask(_lane_mask(builder, along, first, width, run.exists, hides_masks))
+            else:
+                exists = _all(builder, [run.exists, _inside(builder, along, along.start + first)])
+                results += builder.branch(
+                    exists, functools.partial(with_mask, None), functools.partial(missing, width)
+                )
             first += width
         return results
 
@@ -210,6 +214,12 @@ def _access(
             absent = [vec for width in run.widths for vec in missing(width)]
             results += builder.branch(run.exists, functools.partial(move, i, False), absent.copy, likely=True)
     return results
+
+
+def _may_straddle(along: Extent, first: int, width: int) -> bool:
+    """Whether an edge may cut through a vector. A mask costs AMD's AVX2 as much as ten stores."""
+    places = (along.size, along.start.constant + first, *(factor for _, factor in along.start.terms))
+    return any(place % width for place in places)
 
 
 def _lane_mask(builder: Builder, along: Extent, first: int, width: int, exists: Vec, is_hidden: bool) -> Vec:
@@ -278,5 +288,5 @@ def store(builder: Builder, ref: Ref, value: Value) -> None:
 
     # Where LLVM 22.1.0 sees that a truncating store's mask has one lane, it stores that lane at its full
     # width, over the elements that follow (llvm-project issue 179489).
-    may_truncate = builder.target.has_truncating_stores and parts[0].element.startswith("i")
+    may_truncate = builder.target.has_mask_registers and parts[0].element.startswith("i")
     _access(builder, ref, transfer, lambda _: [], hides_masks=may_truncate)

@@ -60,8 +60,8 @@ class Target:
         return _dots(self.device.name, self.cpu, self.features)
 
     @property
-    def has_truncating_stores(self) -> bool:
-        """Whether one instruction narrows integers and stores them under a mask, as AVX-512's do."""
+    def has_mask_registers(self) -> bool:
+        """Whether a mask costs a store nothing, even one that narrows integers, as with AVX-512."""
         return _stated(self.features).get("avx512f", self.device.name == "avx512")
 
     @property

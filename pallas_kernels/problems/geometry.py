@@ -51,6 +51,11 @@ class Window:
         return self.taps == self.stride and self.dilation == 1 and self.low == 0 == self.overhang
 
     @property
+    def is_never_empty(self) -> bool:
+        """Whether every window is a stretch of taps with an input among them."""
+        return self.dilation == 1 and max(self.low, self.overhang) < self.taps
+
+    @property
     def tap_period(self) -> int:
         """The taps that read one input are this far apart..."""
         return self.stride // math.gcd(self.stride, self.dilation)

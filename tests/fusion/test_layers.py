@@ -190,3 +190,20 @@ def test_an_epilogue_may_capture_arrays(shape):
     expected = layers.in_f64(step(plain), *arrays)
     for function in (jax.jit(step(ours)), step(ours))[: 1 + (not shape)]:
         assert layers.errors(function(*arrays), expected).max() < 2e-6
+
+
+@pytest.mark.parametrize(
+    ("reduce", "floor", "low", "is_absorbed"),
+    [(lax.max, 0.0, 1, True), (lax.add, -9.0, 3, True), (lax.max, -9.0, 1, False), (lax.max, 1.0, 3, False)],
+)
+def test_a_pool_absorbs_zeros_that_change_nothing(reduce, floor, low, is_absorbed):
+    def pool(x):
+        padded = jnp.pad(jnp.maximum(x, floor), [(0, 0), (low, 1), (1, 2), (0, 0)])
+        return lax.reduce_window(
+            padded, -np.inf if reduce is lax.max else 0.0, reduce, (1, 3, 3, 1), (1, 2, 2, 1), "VALID"
+        )
+
+    x = jnp.asarray(np.random.default_rng(0).integers(-5, 3, (2, 20, 18, 16)), np.float32)
+    compiled = ck.jit(pool).lower(x)
+    assert ("stablehlo.pad" not in compiled.as_text()) == is_absorbed
+    np.testing.assert_array_equal(compiled.compile()(x), pool(x))

@@ -7,8 +7,9 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from cubek_jax.programs.fusion.graph import Anchor, Constant, Graph, Move, Node, Pick, Readers, Rearrange
+from cubek_jax.programs.fusion.graph import Anchor, Constant, Graph, Map, Move, Node, Pick, Readers, Rearrange
 from pallas_kernels.problems import Array, Pool, Product
+from pallas_kernels.problems.geometry import Window
 
 Margins = list[tuple[int, int]]  # What is added before and after each axis.
 
@@ -19,6 +20,7 @@ def absorb(graph: Graph) -> None:
         if isinstance(node.op, Anchor):
             if isinstance(node.op.problem, Pool):
                 _drop_taps(node, node.op.name, node.op.problem, readers)
+                _absorb_pool_padding(node)
             elif node.op.problem.form.windows:
                 _absorb_padding(node, node.op.name, node.op.problem, readers)
             else:
@@ -28,6 +30,32 @@ def absorb(graph: Graph) -> None:
 def _drop_taps(node: Node, name: str, problem: Pool, readers: Readers) -> None:
     if not any(reader and reader.op == Pick(1) for reader in readers[node]):
         node.op = Anchor(name, dataclasses.replace(problem, keeps_taps=False))
+
+
+def _absorb_pool_padding(node: Node) -> None:
+    """Zeros change no sum, and no maximum of what a ReLU gave. They could win a tie for the taps."""
+    assert isinstance(node.op, Anchor) and isinstance(node.op.problem, Pool)
+    problem = node.op.problem
+    padded, sliding = node.operands[0], [window for window in problem.windows if isinstance(window, Window)]
+    if padded.op != Pick(0) or len(sliding) < len(problem.windows) or problem.keeps_taps:
+        return
+    padding = padded.operands[0]
+    if not (narrower := _without_margins(problem.source, sliding, _margins(padding), padded.shape)):
+        return
+    source, windows = narrower
+    all_hold_inputs = all(window.is_never_empty for window in windows)
+    if problem.kind == "sum" or (
+        problem.kind == "max" and all_hold_inputs and _is_rectified(padding.operands[0])
+    ):
+        node.op = Anchor(node.op.name, dataclasses.replace(problem, source=source, windows=windows))
+        node.operands = padding.operands[:1]
+
+
+def _is_rectified(node: Node) -> bool:
+    is_maximum = isinstance(node.op, Map) and node.op.operation.name == "max"
+    return is_maximum and any(
+        isinstance(operand.op, Constant) and operand.op.scalar.value >= 0 for operand in node.operands
+    )
 
 
 def _sole_reader(node: Node | None, readers: Readers) -> Node | None:
@@ -66,24 +94,34 @@ def _margins(node: Node) -> Margins:
 
 def _unpadded(problem: Product, margins: Margins, shape: Sequence[int]) -> Product | None:
     """The product whose `x` lacks the margins that it has as an array of `shape`, if they are spatial."""
-    x, form = problem.array("x"), problem.form
+    if not (narrower := _without_margins(problem.array("x"), problem.form.windows, margins, shape)):
+        return None
+    return dataclasses.replace(
+        problem, form=dataclasses.replace(problem.form, windows=narrower[1]), x=narrower[0]
+    )
+
+
+def _without_margins(
+    x: Array, windows: Sequence[Window], margins: Margins, shape: Sequence[int]
+) -> tuple[Array, tuple[Window, ...]] | None:
+    """`x` without them, and the windows with them as padding."""
     axes, own = ([i for i, size in enumerate(sizes) if size > 1] for sizes in (shape, x.shape))
     if not margins or [shape[i] for i in axes] != [x.shape[i] for i in own]:
         return None
-    by_axis = {place: margins[i] for i, place in zip(axes, own, strict=True)}
-    spatial = [by_axis.get(place, (0, 0)) for place in range(len(x.shape) - form.rank + 1, len(x.shape) - 1)]
+    by_axis, first = (
+        {place: margins[i] for i, place in zip(axes, own, strict=True)},
+        len(x.shape) - len(windows) - 1,
+    )
+    spatial = [by_axis.get(first + i, (0, 0)) for i in range(len(windows))]
     if min(map(min, margins)) < 0 or sum(map(sum, spatial)) != sum(map(sum, margins)):
         return None
-    windows = tuple(
+    wider = tuple(
         dataclasses.replace(
             window, size=window.size - low - high, low=window.low + low, high=window.high + high
         )
-        for window, (low, high) in zip(form.windows, spatial, strict=True)
+        for window, (low, high) in zip(windows, spatial, strict=True)
     )
-    narrower = (*x.shape[: -form.rank + 1], *(window.size for window in windows), x.shape[-1])
-    return dataclasses.replace(
-        problem, form=dataclasses.replace(form, windows=windows), x=Array(narrower, x.dtype)
-    )
+    return Array((*x.shape[:first], *(window.size for window in wider), x.shape[-1]), x.dtype), wider
 
 
 def _absorb_transpose(node: Node, name: str, problem: Product, readers: Readers) -> None:

@@ -43,7 +43,7 @@ _RULES: dict[str, Rule] = {}
 _DTYPES = {*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL}
 
 
-def read(jaxpr: Jaxpr, algorithm: str) -> Graph:
+def read(jaxpr: Jaxpr, algorithm: str = "direct") -> Graph:
     reader = _Reader(algorithm)
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     arguments = [reader.typed(Argument(i), (), aval) for i, aval in enumerate(avals)]

@@ -134,7 +134,7 @@ class Tiling:
 
     @functools.cached_property
     def outer_axes(self) -> tuple[str, ...]:
-        """Those along which programs lie, in the order in which a thread walks them: the one that packs less."""
+        """Those along which programs lie, as a thread walks them: in the order that packs less."""
         axes = self.contraction
 
         def packing(order: tuple[str, ...]) -> float:

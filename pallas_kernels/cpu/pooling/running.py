@@ -60,12 +60,7 @@ def accepts(problem: Pool, blueprint: Blueprint | None) -> bool:
     first, *inner = problem.windows
     return (
         problem.kind != "max_pick"
-        and all(
-            isinstance(window, Window)
-            and window.dilation == 1
-            and max(window.low, window.overhang) < window.taps
-            for window in problem.windows
-        )
+        and all(isinstance(window, Window) and window.is_never_empty for window in problem.windows)
         and min(first.taps, first.size) * math.prod(window.size for window in inner) <= _MAX_POSITIONS
     )
 
