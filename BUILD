@@ -39,16 +39,19 @@ py_library(
     )
     for path in [
         "accelerate",
+        "awkward",
         "chart",
         "conv",
         "degenerate",
         "hopper/on_gpu",
         "hopper/sass",
+        "inner_loops",
         "knobs",
         "many_cores",
         "matmul",
         "models",
         "pool",
+        "waiting",
         "whole_models",
     ]
 ]

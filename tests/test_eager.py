@@ -13,6 +13,7 @@ from jax import lax
 import cubek_jax as ck
 from cubek_jax.ops import products
 from cubek_jax.programs import accelerate
+from pallas_kernels.support import compat
 
 pytestmark = pytest.mark.short
 
@@ -101,3 +102,10 @@ def test_accelerate_runs_no_rule_for_a_second_call_and_leaves_plain_calls_plain(
     with _never_called(accelerate, "_rewritten"), _never_called(accelerate._Replacing, "replace"):
         jax.tree.map(np.testing.assert_array_equal, ck.accelerate(model)(), accelerated)
         jax.tree.map(np.testing.assert_array_equal, model(), plain)
+
+
+def test_jax_still_blames_the_users_own_line():
+    (call,) = jax.make_jaxpr(lambda x: jax.jit(lambda x: jnp.sin(x))(x))(1.0).eqns
+    assert all(
+        "test_eager.py" in compat.source_line(equation) for equation in (call, *call.params["jaxpr"].eqns)
+    )

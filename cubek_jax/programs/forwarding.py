@@ -126,6 +126,7 @@ def _call_jit(trace: compat.Trace, parameters: Parameters, run: Callable[[Parame
     return run(parameters)
 
 
+compat.hide_frames(__file__)
 compat.intercept_jit_calls(_call_jit)
 
 

@@ -3,7 +3,7 @@
 It translates and does not schedule. docs/compiler.md states the subset and the contract with kernels.
 """
 
-from pallas_kernels.native.hints import follows, prefetch, prefetch_next
+from pallas_kernels.native.hints import fence, follows, prefetch, prefetch_next
 from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings
 from pallas_kernels.native.library import FUNCTIONS as SCALAR_FUNCTIONS
 
@@ -12,6 +12,7 @@ __all__ = [
     "Kernel",
     "Settings",
     "configure",
+    "fence",
     "follows",
     "lower",
     "prefetch",

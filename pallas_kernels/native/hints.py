@@ -1,4 +1,4 @@
-"""What Pallas cannot say of memory: what to fetch early, and what scratch still holds.
+"""What Pallas cannot say of memory: what to fetch early, what not to, and what scratch still holds.
 
 None of it changes a result. Under the interpreter nothing is fetched, and nothing is known of scratch.
 """
@@ -28,6 +28,8 @@ _prefetch = _primitive("prefetch", lambda anchor, *_: anchor)
 _prefetch.def_abstract_eval(lambda anchor, *_: anchor)
 _prefetch_next = _primitive("prefetch_next", lambda anchor, *_, shares: anchor)
 _prefetch_next.def_abstract_eval(lambda anchor, *_, shares: anchor)
+_fence = _primitive("fence", lambda anchor: anchor)
+_fence.def_abstract_eval(lambda anchor: anchor)
 _follows = _primitive("follows", lambda axes: np.False_)
 _follows.def_abstract_eval(lambda axes: jax.core.ShapedArray((), np.bool_))
 
@@ -46,6 +48,11 @@ def prefetch_next(anchor: Anchor, share: jax.typing.ArrayLike, shares: int, *rea
     Any read of a ref stands for it. It returns `anchor`, as `prefetch` does.
     """
     return _prefetch_next.bind(anchor, share, *reads, shares=shares)
+
+
+def fence(anchor: Anchor) -> Anchor:
+    """Keeps LLVM from moving a load or a store across this point. It returns `anchor`, as `prefetch` does."""
+    return _fence.bind(anchor)
 
 
 def follows(axes: tuple[int, ...]) -> jax.Array:

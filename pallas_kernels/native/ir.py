@@ -137,6 +137,10 @@ class Builder:
         """The same value, which LLVM cannot fold. It takes no instruction."""
         return self.pure(f'call {scalar.type} asm "", "=r,0"({scalar}) nounwind memory(none)', scalar.element)
 
+    def fence(self) -> None:
+        """No load or store is scheduled across this point. It takes no instruction, and hides no value."""
+        self.do('call void asm sideeffect "", ""() nounwind willreturn memory(inaccessiblemem: readwrite)')
+
     def fail_unless(self, condition: Vec, message: Callable[[], str]) -> None:
         """Returns the message from the function where `condition` is false, unless it was checked before."""
         if (check := f"checked {condition}") in self._known:

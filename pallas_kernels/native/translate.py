@@ -348,6 +348,12 @@ def _prefetch_next(context: Context, equation: Equation, anchor: Value, share: V
     return anchor
 
 
+@_rule("fence")
+def _fence(context: Context, equation: Equation, anchor: Value) -> Value:
+    context.builder.fence()
+    return anchor
+
+
 @_rule("follows")
 def _follows(context: Context, equation: Equation) -> Value:
     return Value(BOOL, (), [context.follows(equation.params["axes"])])

@@ -15,7 +15,7 @@ from pallas_kernels.support import jaxprs, versions
 from pallas_kernels.support.jaxprs import Aval, Equation
 
 with versions.relying_on("jax", jax.__version__):
-    from jax._src import checkify, config, core, pjit, sharding_impls, source_info_util
+    from jax._src import checkify, config, core, pjit, sharding_impls, source_info_util, traceback_util
     from jax._src.array import ArrayImpl
     from jax._src.core import Trace
     from jax._src.core import auto_insert_reshard as match_varying_axes
@@ -45,6 +45,15 @@ Function = Callable[..., object]
 
 # For `jit(inline=...)`: while tracing. From 0.12, True means while lowering.
 INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+
+
+def hide_frames(file: str) -> None:
+    """For code that stands between a user's line and JAX's, so that messages still name the user's."""
+    source_info_util.register_exclusion(file)
+    traceback_util.register_exclusion(file)
+
+
+hide_frames(__file__)
 
 
 def is_inlined(parameters: Mapping[str, object]) -> bool:

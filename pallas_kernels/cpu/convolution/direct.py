@@ -14,6 +14,8 @@
 """
 
 from pallas_kernels.cpu.matmul import routine as matmul
+from pallas_kernels.errors import require
+from pallas_kernels.planning import tuning
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
@@ -38,6 +40,8 @@ def is_depthwise(problem: Product, blueprint: Blueprint | None) -> bool:
 
 
 def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:
+    is_tuned_otherwise = problem.form.algorithm != "direct" and tuning.lookup(problem, device)
+    require(not is_tuned_otherwise, "it was tuned for another algorithm", algorithm=problem.form.algorithm)
     return matmul.plan(problem.by("direct"), blueprint, device)
 
 

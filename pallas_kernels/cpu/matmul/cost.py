@@ -86,7 +86,7 @@ def cycles(tiling: Tiling, device: Cpu, splits: Iterable[int]) -> dict[int, floa
         )
         work += points / sharers * _reading(tiling, stage, uses, crowding, device)
     # Scratch that no cache holds slows everything down.
-    work *= max(tiling.scratch_bytes / (device.cache + device.l2), 1) ** 2
+    work *= max(tiling.scratch_bytes / max(device.cache, device.l2), 1) ** 2
     vectors = tiling.problem.result.size * tiling.accumulator.itemsize / device.vector_bytes
     writing = vectors * device.vector_bytes / _WRITTEN_BYTES_PER_CYCLE
     writing += blocks * _runs_in(tiling, axes.out.dims) * _WRITE_START

@@ -12,6 +12,8 @@ from collections.abc import Callable
 import jax
 from jax import lax
 
+from pallas_kernels import native
+
 Tiles = list[list[jax.Array]]  # One vector for each row and column of the partition.
 
 
@@ -36,6 +38,9 @@ def multiply(
     rows, columns = len(sums), len(sums[0])
     order = list(itertools.product(range(rows), range(columns)))
     sums = [list(row) for row in sums]
+    if not shares_columns:
+        # LLVM would start this step's loads during the one before, and spill accumulators to make room.
+        sums[0][0] = native.fence(sums[0][0])
     for i, j in order if rows >= columns else sorted(order, key=lambda place: place[1]):
         right_tile = right(j)
         if loads_ahead and j + 1 < columns:

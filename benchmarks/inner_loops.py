@@ -1,0 +1,99 @@
+"""Reads the main loop's innermost loop as it is generated for other processors, and has `llvm-mca` rate it.
+
+python -m benchmarks.inner_loops --mca=llvm-mca
+
+Nothing runs, so any host will do. The rating assumes that every load finds its line in L1.
+"""
+
+import functools
+import re
+import statistics
+import subprocess
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from absl import app, flags, logging
+
+from benchmarks import harness, many_cores
+from pallas_kernels import native
+from pallas_kernels.cpu.matmul import kernel, routine
+from pallas_kernels.cpu.matmul.tiling import Tiling
+from pallas_kernels.native import targets
+from pallas_kernels.native.targets import Target
+from pallas_kernels.planning import device
+from pallas_kernels.problems import Product
+
+MCA = flags.DEFINE_string("mca", "llvm-mca", "The program, of LLVM 19 or later.")
+
+_TARGETS = [
+    targets.target(device.AVX2, targets.AVX2.triple, "znver3"),
+    *(targets.target(device.AVX512, targets.AVX512.triple, cpu) for cpu in ("skylake-avx512", "znver4")),
+    *(
+        targets.target(device.NEON, targets.NEON.triple, cpu, "+neon,-sve")
+        for cpu in ("neoverse-n1", "neoverse-v2")
+    ),
+]
+_ITERATIONS = 100
+# A label, and straight code that ends in a branch back to it.
+_LOOP = re.compile(
+    r"^(\.LBB\w+):.*\n((?:\t(?!j|b\.|b\t|cbn?z|tbn?z).*\n)*\t(?:j\w+|b\.\w+|cbnz).*\1\n)", re.MULTILINE
+)
+_MULTIPLY_ADD = re.compile(r"^\t(?:vfmadd|fmla)", re.MULTILINE)
+_SPILL = re.compile(r"^\t(?=.*(?:%[xyz]mm|\bq\d)).*(?:\(%rsp\)|\[sp\b)", re.MULTILINE)
+
+
+class Rating(NamedTuple):
+    share_of_peak: float
+    spills: int  # Loads and stores of vectors on the stack.
+
+
+def innermost(assembly: str) -> str | None:
+    """Of the loops without a branch inside, that with the most multiply-adds."""
+    loops = [f"{label}:\n{body}" for label, body in _LOOP.findall(assembly) if _MULTIPLY_ADD.search(body)]
+    return max(loops, key=lambda loop: len(_MULTIPLY_ADD.findall(loop)), default=None)
+
+
+@functools.cache
+def rate(loop: str, target: Target) -> Rating:
+    command = [MCA.value, f"-mtriple={target.triple}", f"-mcpu={target.cpu}", f"-iterations={_ITERATIONS}"]
+    report = subprocess.run(command, input=loop, stdout=subprocess.PIPE, text=True, check=True).stdout
+    (cycles,) = re.findall(r"Total Cycles: +(\d+)", report)
+    fewest = len(_MULTIPLY_ADD.findall(loop)) * _ITERATIONS / target.device.multipliers
+    return Rating(fewest / int(cycles), len(_SPILL.findall(loop)))
+
+
+def _loop_of(problem: Product, target: Target) -> str | None:
+    blueprint = routine.plan(problem, None, target.device).blueprint
+    assert blueprint
+    tiling = Tiling(problem if blueprint.split_k == 1 else problem.unfinished(), blueprint)
+    return innermost(kernel.call("rated", tiling).compiled(native.Settings(target, checked=False)).assembly())
+
+
+def main(argv: Sequence[str]) -> None:
+    if argv[1:]:
+        raise app.UsageError(f"unexpected arguments {argv[1:]}")
+    logging.set_verbosity(logging.WARNING)
+    specs = harness.chosen(harness.workloads("conv") + harness.workloads("matmul"))
+    passes = [(spec, op, problem) for spec in specs for op, problem in many_cores.problems(spec)]
+    for target in _TARGETS:
+        for family in dict.fromkeys(spec["family"] for spec in specs):
+            loops = {
+                f"{spec['name']} {op}": _loop_of(problem, target)
+                for spec, op, problem in passes
+                if spec["family"] == family and isinstance(problem, Product)
+            }
+            ratings = {name: rate(loop, target) for name, loop in loops.items() if loop}
+            if not ratings:
+                continue
+            shares = {name: rating.share_of_peak for name, rating in ratings.items()}
+            worst = min(shares, key=shares.__getitem__)
+            spilling = [name for name, rating in ratings.items() if rating.spills]
+            print(
+                f"{target.cpu:15}{family:11}{len(ratings)} of {len(loops)} loops:",
+                f"median {statistics.median(shares.values()):4.0%} of the FMA peak,",
+                f"least {shares[worst]:4.0%} ({worst}); spills in {spilling or 'none'}",
+            )
+
+
+if __name__ == "__main__":
+    app.run(main)
