@@ -32,7 +32,7 @@ _CONVERTING = _SCALING = 0.5  # A vector.
 _L2_BYTES_PER_CYCLE = 20
 _L2_BYTES_PER_STALL = 200  # Even below that rate, the loads are now and then late.
 _L3_BYTES_PER_STALL = 500
-_L1_MISS = 0.5
+_L1_MISS, _L1_MISS_IN_A_STREAM = 0.5, 0.1
 
 # Round the loops along k.
 _LOOP_ENTRY = 4
@@ -84,6 +84,9 @@ def cycles(tiling: Tiling, device: Cpu, splits: Iterable[int]) -> dict[int, floa
         sharers = (
             phases if stage.holds_shifts else min(tiling.sharers(stage.view), cdiv(blocks, device.cores))
         )
+        # Read in place, a block stays in L2 for the next program only if it is small and all in one piece.
+        is_kept = stage.nbytes <= speeds.USABLE_SHARE_OF_L2 * device.l2 and _runs_in(tiling, stage.dims) == 1
+        sharers = sharers if stage.is_packed or is_kept else 1
         work += points / sharers * _reading(tiling, stage, uses, crowding, device)
     # Scratch that no cache holds slows everything down.
     work *= max(tiling.scratch_bytes / max(device.cache, device.l2), 1) ** 2
@@ -158,7 +161,7 @@ def _step(tiling: Tiling, device: Cpu) -> float:
         rows_bytes = partition.m * tiling.unit(axes.k[-1]) * tiling.lhs.dtype.itemsize
         is_across = bool(tiling.lhs.runs) and any(axis in axes.m for axis, _ in tiling.lhs.runs[-1].terms)
         slice_bytes = tiling.volume(axes.k) * (CACHE_LINE + rows_bytes if is_across else rows_bytes)
-        step += _L1_MISS * share_beyond(slice_bytes, device.l1 / 2)
+        step += (_L1_MISS if is_across else _L1_MISS_IN_A_STREAM) * share_beyond(slice_bytes, device.l1 / 2)
     return step
 
 

@@ -23,11 +23,13 @@ Block = tuple[int, ...]  # The elements along m, n and k.
 # Roughly a factor of 2 apart, and then evened out. Those along k hold whole 3 x 3 windows of usual widths.
 _BLOCK_SIZES = (
     (8, 16, 32, 64, 128, 256, 512, 1024, 2048),
-    (32, 64, 128, 256, 512, 1024, 4096, 16384),
+    (32, 64, 128, 192, 256, 512, 1024, 4096, 16384),
     (8, 16, 32, 64, 144, 288, 400, 640, 1200, 4096),
 )
 _FIRST_BLOCK: Block = (256, 128, 256)  # Its stages fit any L2.
 _SEARCH_ORDER = (2, 0, 1, 2)  # k decides most, so it is chosen first, and again last.
+# Under many rows there is a second valley: blocks of all of k, whose right stage a thread packs just once.
+_MANY_ROWS, _FEW_ROWS_AND_COLUMNS = 512, (32, 128)
 _CLEARLY_WORSE = 1.03  # Less than this may only be how evenly a block divides its axis.
 _THIN = 32  # With a side this short, an operand is reused too little to be sure that packing pays.
 # Taller or wider partitions save next to no loads, and need more pointers.
@@ -54,9 +56,9 @@ def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
         estimates[dataclasses.replace(tiling.blueprint, split_k=splits)] = by_splits[splits]
         return by_splits[splits]
 
-    def descend(base: Blueprint) -> Block:
-        block, choices = _FIRST_BLOCK, _block_sizes(axes, base)
-        for side in _SEARCH_ORDER:
+    def descend(base: Blueprint, block: Block, order: Sequence[int] = _SEARCH_ORDER) -> Block:
+        choices = _block_sizes(axes, base)
+        for side in order:
             trials = [(*block[:side], size, *block[side + 1 :]) for size in choices[side]]
             start = min(bisect.bisect_left(trials, block), len(trials) - 1)
             # With few rows the time is that of streaming, which has several valleys.
@@ -67,13 +69,17 @@ def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
     def multiplying(base: Blueprint) -> float:
         return cost.multiplying(Tiling(problem, _blocked(axes, base, *_FIRST_BLOCK)), device)
 
+    depth = math.prod(axes.sizes[axis] for axis in axes.k)
     is_thin = min(_rows(axes), axes.sizes[axes.n], axes.sizes[axes.k[-1]]) <= _THIN
     for kind in _kinds(problem, device):
         for base in sorted(_partitions(problem, kind, device), key=multiplying)[:breadth]:
             packings = _packings(Tiling(problem, base))
             # Unpacked operands want other blocks than packed ones.
             starts = [packings[0], packings[-1]] if is_thin else packings[:1]
-            for block in set(map(descend, starts)):
+            blocks = {descend(start, _FIRST_BLOCK) for start in starts}
+            if _rows(axes) >= _MANY_ROWS and _FIRST_BLOCK[2] < depth <= _BLOCK_SIZES[2][-1]:
+                blocks.add(descend(packings[0], (*_FEW_ROWS_AND_COLUMNS, depth), order=(1, 0)))
+            for block in blocks:
                 for packing in packings:
                     estimate(packing, block)
     return sorted(estimates, key=estimates.__getitem__)
