@@ -53,6 +53,7 @@ py_library(
         "pool",
         "waiting",
         "whole_models",
+        "winograd",
     ]
 ]
 

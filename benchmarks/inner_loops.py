@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from absl import app, flags, logging
 
-from benchmarks import harness, many_cores
+from benchmarks import harness, passes
 from pallas_kernels import native
 from pallas_kernels.cpu.matmul import kernel, routine
 from pallas_kernels.cpu.matmul.tiling import Tiling
@@ -25,7 +25,7 @@ from pallas_kernels.problems import Product
 
 MCA = flags.DEFINE_string("mca", "llvm-mca", "The program, of LLVM 19 or later.")
 
-_TARGETS = [
+TARGETS = [
     targets.target(device.AVX2, targets.AVX2.triple, "znver3"),
     *(targets.target(device.AVX512, targets.AVX512.triple, cpu) for cpu in ("skylake-avx512", "znver4")),
     *(
@@ -44,7 +44,7 @@ _SPILL = re.compile(r"^\t(?=.*(?:%[xyz]mm|\bq\d)).*(?:\(%rsp\)|\[sp\b)", re.MULT
 
 class Rating(NamedTuple):
     share_of_peak: float
-    spills: int  # Loads and stores of vectors on the stack.
+    spills: int
 
 
 def innermost(assembly: str) -> str | None:
@@ -53,16 +53,21 @@ def innermost(assembly: str) -> str | None:
     return max(loops, key=lambda loop: len(_MULTIPLY_ADD.findall(loop)), default=None)
 
 
+def spills(loop: str) -> int:
+    """The loads and stores of vectors on the stack."""
+    return len(_SPILL.findall(loop))
+
+
 @functools.cache
 def rate(loop: str, target: Target) -> Rating:
     command = [MCA.value, f"-mtriple={target.triple}", f"-mcpu={target.cpu}", f"-iterations={_ITERATIONS}"]
     report = subprocess.run(command, input=loop, stdout=subprocess.PIPE, text=True, check=True).stdout
     (cycles,) = re.findall(r"Total Cycles: +(\d+)", report)
     fewest = len(_MULTIPLY_ADD.findall(loop)) * _ITERATIONS / target.device.multipliers
-    return Rating(fewest / int(cycles), len(_SPILL.findall(loop)))
+    return Rating(fewest / int(cycles), spills(loop))
 
 
-def _loop_of(problem: Product, target: Target) -> str | None:
+def loop_of(problem: Product, target: Target) -> str | None:
     blueprint = routine.plan(problem, None, target.device).blueprint
     assert blueprint
     tiling = Tiling(problem if blueprint.split_k == 1 else problem.unfinished(), blueprint)
@@ -74,12 +79,12 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"unexpected arguments {argv[1:]}")
     logging.set_verbosity(logging.WARNING)
     specs = harness.chosen(harness.workloads("conv") + harness.workloads("matmul"))
-    passes = [(spec, op, problem) for spec in specs for op, problem in many_cores.problems(spec)]
-    for target in _TARGETS:
+    products = [(spec, op, problem) for spec in specs for op, problem in passes.problems(spec)]
+    for target in TARGETS:
         for family in dict.fromkeys(spec["family"] for spec in specs):
             loops = {
-                f"{spec['name']} {op}": _loop_of(problem, target)
-                for spec, op, problem in passes
+                f"{spec['name']} {op}": loop_of(problem, target)
+                for spec, op, problem in products
                 if spec["family"] == family and isinstance(problem, Product)
             }
             ratings = {name: rate(loop, target) for name, loop in loops.items() if loop}

@@ -10,16 +10,13 @@ A pass is worth as many cores as a kernel of its FLOPs and bytes would wake. Aga
 import dataclasses
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import jax
-import numpy as np
 from absl import app, flags
 
-import cubek_jax as ck
-from benchmarks import conv, harness, pool
-from benchmarks.harness import Spec
+from benchmarks import harness
+from benchmarks.passes import problems
 from benchmarks.survey import layers
 from pallas_kernels.cpu.routines import BACKEND
 from pallas_kernels.planning import device
@@ -37,20 +34,6 @@ _LISTED = 5
 class Spread(NamedTuple):
     busy: float
     work: float
-
-
-def problems(spec: Spec) -> Iterator[tuple[str, Problem]]:
-    """Those of the forward pass and of each gradient."""
-    if spec["family"] == "matmul":
-        batch, (m, k, n) = [spec.get("batch", 1)], (spec[name] for name in "mkn")
-        function, shapes = ck.matmul, [(*batch, m, k), (*batch, k, n)]
-    elif spec["family"] == "pool":
-        function, shapes = pool.ours(spec), [spec["x"]]
-    else:
-        function, shapes = conv.ours(spec), list(conv.operand_shapes(spec))
-    step = jax.value_and_grad(lambda arrays: function(*arrays).sum())
-    for plan in ck.explain(step, [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]):
-        yield plan.op, plan.problem
 
 
 def spread(problem: Problem, kind: Cpu, cores: int) -> Spread:

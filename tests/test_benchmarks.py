@@ -1,14 +1,18 @@
 """The benchmark binaries run, check their results and report. Their times are not judged here."""
 
+import functools
 import json
 import subprocess
 import sys
 import xml.etree.ElementTree as ET
 
+import jax
 import numpy as np
 import pytest
 
-from benchmarks import chart, harness
+import cubek_jax as ck
+from benchmarks import chart, harness, inner_loops
+from benchmarks.survey import layers
 
 
 @pytest.mark.parametrize(
@@ -63,3 +67,26 @@ def test_a_wrong_variant_is_not_timed(references):
     with pytest.raises(SystemExit, match="of variant"):
         harness.check(harness.Case("case", "family", rivals, references=references))
     harness.check(harness.Case("case", "family", rivals, references={"variant": rivals["variant"]}))
+
+
+def test_the_survey_keeps_a_layer_in_one_half_at_every_batch():
+    single, eight = layers.workloads([1]), layers.workloads([8])
+    assert [spec["half"] for spec in single] == [spec["half"] for spec in eight]
+    assert len({spec["model"] for spec in single}) == 12
+    for half in layers.HALVES:
+        families = {spec["family"] for spec in single if spec["half"] == half}
+        assert families == {"dense", "grouped", "transposed", "pool", "matmul"}
+
+
+def test_the_survey_lists_what_a_layer_loses():
+    name = "adaptive_avg_pool 1x7x7x288 to1"
+    command = [sys.executable, "-m", "benchmarks.survey", f"--workloads={name}", "--seconds=0", "--peers=xla"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert name in output.partition("Time lost to the machine's limit")[2]
+
+
+@pytest.mark.parametrize("target", inner_loops.TARGETS, ids=lambda target: target.cpu)
+def test_the_inner_loop_of_a_dense_convolution_spills_nothing(target):
+    arrays = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 14, 14, 256), (3, 3, 256, 256)))
+    (plan,) = ck.explain(functools.partial(ck.conv, padding=1), *arrays)
+    assert inner_loops.spills(inner_loops.loop_of(plan.problem, target)) == 0
