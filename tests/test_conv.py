@@ -10,7 +10,10 @@ import pytest
 import cubek_jax as ck
 from benchmarks import conv as conv_benchmark
 from benchmarks import harness
+from cubek_jax.primitives.product import ProductPass
 from pallas_kernels import native
+from pallas_kernels.problems.geometry import Window
+from pallas_kernels.problems.product import Form
 from tests.checks import check, random
 from tests.native.assembly import calls
 from tests.transforms.comparing import assert_same, on_kernels, whole_numbers, with_vjp
@@ -44,6 +47,31 @@ def test_a_non_finite_input_reaches_only_its_windows(routine):
 def test_integers_are_exact(routine, dtype):
     x_shape, w_shape, options = ROUTINES[routine]
     check("conv", *random(x_shape, dtype=dtype), *random(w_shape, dtype=np.int8), dtype=np.int32, **options)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "xla"])
+def test_integers_are_exact_when_transposed(backend):
+    arrays = random((2, 5, 4, 6), (3, 2, 4, 6), dtype=np.int8)
+    options = {
+        "strides": (2, 3),
+        "dilation": (2, 1),
+        "padding": [(1, 2), 0],
+        "output_padding": (1, 2),
+        "groups": 2,
+    }
+    check("conv_transpose", *arrays, dtype=np.int32, backend=backend, **options)
+
+
+def test_an_integer_weight_gradient_is_exact_on_xla():
+    x, y = random((3, 9, 8, 4), (3, 4, 3, 6), dtype=np.int8)
+    form = Form((Window(9, 4, 3, 2, 1, 1, 0), Window(8, 3, 2, 3, 2, -1, 2)), groups=2)
+    on_cpu, on_xla = (
+        ProductPass("conv", form, "w", (), np.dtype(np.int32), backend=backend).bind({"x": x, "y": y})[
+            "result"
+        ]
+        for backend in ("cpu", "xla")
+    )
+    np.testing.assert_array_equal(on_xla, on_cpu)
 
 
 def test_input_that_no_window_touches_has_a_zero_gradient():

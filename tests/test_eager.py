@@ -41,6 +41,9 @@ def _never_called(owner, name):
     [
         lambda: None,
         lambda: jax.nn.relu,
+        lambda: jax.nn.gelu,
+        lambda: jax.nn.silu,
+        lambda: jnp.tanh,
         lambda: functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
         lambda: lambda sums: jnp.maximum(_scaled(sums), np.pi),
     ],
@@ -71,6 +74,18 @@ def test_an_epilogue_is_traced_again_when_what_it_reads_changes(monkeypatch):
     scale = listed[0] = table["scale"] = options.scale = array[()] = 2.0
     monkeypatch.setitem(globals(), "SCALE", 2.0)
     assert set(map(_matmul, epilogues)) == {6}
+
+
+def test_an_epilogue_may_read_a_file_or_an_odd_object(tmp_path):
+    class Options(dict):
+        __getattr__ = dict.__getitem__
+
+    file, options = str(tmp_path / "scale.npy"), Options()
+    for scale in (1.0, 2.0):
+        np.save(file, scale)
+        options["scale"] = scale
+        assert _matmul(lambda sums: sums * float(np.load(file))) == 3 * scale
+        assert _matmul(lambda sums: sums * options.scale) == 3 * scale
 
 
 def test_options_that_only_compare_equal_stay_apart():

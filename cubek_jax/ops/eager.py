@@ -28,6 +28,20 @@ _IMMUTABLE = frozenset({types.NoneType, bool, int, str, lax.Precision, type(jax.
 _PURE_BUILTINS = frozenset({abs, float, int, max, min, pow})
 # Their functions give the same for the same arguments, and nobody assigns to their attributes.
 _PURE_PACKAGES = frozenset({"jax", "math", "numpy"})
+# Of these, what reads a state or a file.
+_IMPURE_NAMES = frozenset(
+    {"datetime64", "fromfile", "fromregex", "genfromtxt", "lib", "load", "loadtxt", "memmap", "random"}
+)
+# The kinds of thing that they define. Another object's `__getattr__` may do anything.
+_NAMED = (
+    type,
+    types.FunctionType,
+    types.BuiltinFunctionType,
+    np.ufunc,
+    jax.numpy.ufunc,
+    jax.custom_jvp,
+    type(jax.numpy.matmul),
+)
 _DEEPEST = 8  # Of functions that call functions. It also ends a recursion.
 
 
@@ -102,10 +116,19 @@ def _key(value: object, depth: int = 0) -> Hashable:
 def _is_pure(value: object) -> bool:
     """Whether it is a module of `_PURE_PACKAGES`, or what such a module defines."""
     if isinstance(value, types.ModuleType):
-        return value.__name__.partition(".")[0] in _PURE_PACKAGES and "random" not in value.__name__
+        return value.__name__.partition(".")[0] in _PURE_PACKAGES and _IMPURE_NAMES.isdisjoint(
+            value.__name__.split(".")
+        )
+    if not isinstance(value, _NAMED):
+        return False
     module = sys.modules.get(getattr(value, "__module__", ""))
-    is_defined = getattr(module, str(getattr(value, "__name__", "")), None) is value
-    return is_defined and (_is_pure(module) or (module is builtins and value in _PURE_BUILTINS))
+    name = getattr(value, "__name__", "")
+    is_defined = getattr(module, name, None) is value
+    return (
+        is_defined
+        and name not in _IMPURE_NAMES
+        and (_is_pure(module) or (module is builtins and value in _PURE_BUILTINS))
+    )
 
 
 def _seen_by(function: types.FunctionType) -> Iterator[object]:
@@ -122,7 +145,9 @@ def _seen_by(function: types.FunctionType) -> Iterator[object]:
 @functools.lru_cache(maxsize=1024)
 def _global_names(code: types.CodeType) -> tuple[str, ...]:
     instructions = list(dis.get_instructions(code))
-    if "random" in code.co_names or any(each.opname == "IMPORT_NAME" for each in instructions):
+    if not _IMPURE_NAMES.isdisjoint(code.co_names) or any(
+        each.opname == "IMPORT_NAME" for each in instructions
+    ):
         raise _Unknown
     inner = [_global_names(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
     return sum(inner, tuple(each.argval for each in instructions if each.opname == "LOAD_GLOBAL"))

@@ -69,6 +69,7 @@ def describe(op: str, problem: Problem, _: Constants, leaves: Sequence[jax.Array
 
 def compiling() -> Launch:
     """A `Launch` for a program that is about to be lowered. Like layers are traced once within it."""
+    # `jit` caches by the function, and a new one lets go of the constants when the program is done.
     return jax.jit(functools.partial(_run), static_argnums=(0, 1, 2))
 
 

@@ -88,7 +88,7 @@ class ProductPass(Pass):
         return shape[form.order(self.slot)]
 
     def allowing(self, algorithm: str) -> "ProductPass":
-        is_free = self.backend in (None, "cpu") and not self.blueprints
+        is_free = self.backend in (None, "cpu") and not self.blueprints and self.form.groups == 1
         if not (algorithm == "winograd" and self.form.suits_winograd and is_free):
             return self
         return dataclasses.replace(self, form=dataclasses.replace(self.form, algorithm=algorithm))

@@ -1,6 +1,5 @@
 """`autotune`: measures the best-ranked blueprints of each pass, and remembers the fastest."""
 
-import dataclasses
 import math
 import sys
 import time
@@ -33,8 +32,8 @@ def autotune(fn: Callable[..., object], *args: object, seconds: float = 60, cand
     """Times candidate blueprints for each matmul and convolution pass in `fn`, and keeps the winners.
 
     `fn` is only traced. Later calls use the winners, in this process and, through the tuning file, in
-    others on the same kind of CPU. Passes with a forced blueprint, and those not on the `cpu` backend, are
-    left.
+    others on the same kind of CPU. Passes with a forced blueprint, those that run as `overlap_add`, and
+    those not on the `cpu` backend, are left.
 
     Args:
       fn: any function that can be traced; pass `jax.grad(f)` to tune the backward passes too.
@@ -115,7 +114,7 @@ class _Search:
 
     def _results(self, blueprint: Blueprint) -> Results:
         if blueprint not in self.functions:
-            plan = dataclasses.replace(self.plan, blueprint=blueprint)
+            plan = dispatch.plan(self.plan.op, self.problem, "cpu", blueprint, "cpu")
             self.functions[blueprint] = jax.jit(lambda operands: dispatch.run(plan, operands))
             jax.block_until_ready(self.functions[blueprint](self.operands))
         return jax.block_until_ready(self.functions[blueprint](self.operands))

@@ -55,7 +55,7 @@ UNFUSED: Backend[Cpu, Launcher] = Backend(
             apart.cost,
             apart.launch,
             winograd.accepts,
-            apart.candidates,
+            winograd.candidates,
             fuses=False,
         ),
         Routine("pool", Pool, pool.plan, pool.cost, pool.launch),

@@ -72,6 +72,9 @@ class Sum:
     is_compensated: bool
 
     def start(self, pivot: Callable[[], Results]) -> Results:
+        return self.zeros()
+
+    def zeros(self) -> Results:
         names = ("result", "lost") if self.is_compensated else ("result",)
         return dict.fromkeys(names, jnp.zeros(self.width, self.dtype))
 
@@ -102,7 +105,10 @@ class Route:
     taps_per_input: int
 
     def start(self, pivot: Callable[[], Results]) -> Results:
-        return self.sums.start(pivot) | {"taps": jnp.full(self.sums.width, _NO_TAP)}
+        return self._nothing()
+
+    def _nothing(self) -> Results:
+        return self.sums.zeros() | {"taps": jnp.full(self.sums.width, _NO_TAP)}
 
     def absorb(self, state: Results, element: Results, backwards: bool) -> Results:
         is_here = (element["taps"] >= 0) & (element["taps"] < int32(self.inputs * self.taps_per_input))
@@ -111,7 +117,7 @@ class Route:
         return self.sums.absorb(state, {"result": term}, backwards) | {"taps": taps}
 
     def emit(self, state: Results, first_tap: Index, backwards: bool) -> tuple[Results, Results]:
-        taps, nothing = state["taps"], self.start(dict)
+        taps, nothing = state["taps"], self._nothing()
         won = taps >= int32(first_tap) if backwards else taps < int32(first_tap + self.taps_per_input)
         share = {name: jnp.where(won, state[name], nothing[name]) for name in ("result", "taps")}
         return share, {name: jnp.where(won, nothing[name], state[name]) for name in state}

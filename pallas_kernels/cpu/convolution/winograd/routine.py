@@ -55,7 +55,12 @@ def plan_apart(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Pl
 
 
 def candidates(problem: Product, device: Cpu) -> list[Blueprint]:
-    return ranked(problem, device)[:_SHORTLIST]
+    """Those of the one kernel wherever it can run, even if an earlier winner goes through memory."""
+    return (
+        ranked(problem, device)[:_SHORTLIST]
+        if _has_one_window(problem)
+        else apart.candidates(problem, device)
+    )
 
 
 def cost(problem: Product, plan: Plan, device: Cpu) -> float:
