@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.matmul import constraints, cost, loaders
 from pallas_kernels.cpu.matmul.stages import Stage
-from pallas_kernels.cpu.matmul.tiling import Tiling
+from pallas_kernels.cpu.matmul.tiling import MANY_ROWS, Tiling
 from pallas_kernels.planning.blueprint import Blueprint, Order, Size
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Product
@@ -29,7 +29,7 @@ _BLOCK_SIZES = (
 _FIRST_BLOCK: Block = (256, 128, 256)  # Its stages fit any L2.
 _SEARCH_ORDER = (2, 0, 1, 2)  # k decides most, so it is chosen first, and again last.
 # Under many rows there is a second valley: blocks of all of k, whose right stage a thread packs just once.
-_MANY_ROWS, _FEW_ROWS_AND_COLUMNS = 512, (32, 128)
+_FEW_ROWS_AND_COLUMNS = 32, 128
 _CLEARLY_WORSE = 1.03  # Less than this may only be how evenly a block divides its axis.
 _THIN = 32  # With a side this short, an operand is reused too little to be sure that packing pays.
 # Taller or wider partitions save next to no loads, and need more pointers.
@@ -77,7 +77,7 @@ def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
             # Unpacked operands want other blocks than packed ones.
             starts = [packings[0], packings[-1]] if is_thin else packings[:1]
             blocks = {descend(start, _FIRST_BLOCK) for start in starts}
-            if _rows(axes) >= _MANY_ROWS and _FIRST_BLOCK[2] < depth <= _BLOCK_SIZES[2][-1]:
+            if _rows(axes) >= MANY_ROWS and _FIRST_BLOCK[2] < depth <= _BLOCK_SIZES[2][-1]:
                 blocks.add(descend(packings[0], (*_FEW_ROWS_AND_COLUMNS, depth), order=(1, 0)))
             for block in blocks:
                 for packing in packings:

@@ -23,6 +23,8 @@ _MAX_UNROLL = 16
 _WORTH_SKIPPING = 1024
 # With fewer multiply-adds to each cache line, memory is busy all the time, and prefetching only adds work.
 _TILES_TO_HIDE_A_LINE = 24
+# A right stage that is kept from block to block is not prefetched. Under so many rows, the wait is small.
+MANY_ROWS = 512
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,7 +142,9 @@ class Tiling:
         def packing(order: tuple[str, ...]) -> float:
             return sum(self._span(view) / self._sharers(view, order) for view in (axes.lhs, axes.rhs))
 
-        return min((*axes.batch, *axes.m, axes.n), (*axes.batch, axes.n, *axes.m), key=packing)
+        n_first, m_first = (*axes.batch, *axes.m, axes.n), (*axes.batch, axes.n, *axes.m)
+        has_many_rows = math.prod(axes.sizes[axis] for axis in axes.m) >= MANY_ROWS
+        return min(n_first, m_first, key=packing) if has_many_rows else n_first
 
     # What the main loop may leave out.
 
