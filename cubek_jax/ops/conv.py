@@ -22,7 +22,7 @@ def _check_winograd(windows: Sequence[Window], x: jax.Array, w: jax.Array) -> No
         *((window.taps, window.stride, window.dilation) for window in windows), strict=True
     )
     require(
-        (taps, strides, dilation) == ((3, 3), (1, 1), (1, 1)) and dtypes.is_float(jnp.result_type(x, w)),
+        Form(tuple(windows)).suits_winograd and dtypes.is_float(jnp.result_type(x, w)),
         'algorithm="winograd" takes floats, a 3x3 window, strides=1 and dilation=1',
         dtype=jnp.result_type(x, w),
         window=taps,

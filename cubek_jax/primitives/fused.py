@@ -23,7 +23,7 @@ Constants = tuple[Callable[[], Any], ...]
 # other operands, in any shapes of the right sizes. Gives the results in order.
 Launch = Callable[[str, Problem, Constants, Sequence[jax.Array]], Sequence[jax.Array]]
 
-_MARK = "cubek_fused_"
+_MARK = "cubek_fused_"  # The algorithm that its convolutions may use follows it.
 
 # It stands for a kernel in a program that is only looked at.
 placeholder = core.Primitive("cubek_kernel")
@@ -42,18 +42,13 @@ def marked(
     def named(*args: object, **kwargs: object) -> Result:
         return function(*args, **kwargs)
 
-    named.__name__ = mark(algorithm)
+    named.__name__ = _MARK + algorithm
     return jax.jit(named, **options)
 
 
 def is_marked(parameters: Mapping[str, object]) -> bool:
     """Whether these are the parameters of a marked `jit`."""
     return str(parameters.get("name")).startswith(_MARK)
-
-
-def mark(algorithm: str) -> str:
-    """The name of a marked `jit` whose convolutions may use `algorithm`."""
-    return _MARK + algorithm
 
 
 def algorithm_in(parameters: Mapping[str, object], outer: str = "direct") -> str:

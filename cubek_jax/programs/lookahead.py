@@ -16,10 +16,12 @@ from pallas_kernels.support.jaxprs import Equation, Jaxpr
 
 
 def start_kernels(jaxpr: Jaxpr) -> None:
-    if len(passes := list(_passes(jaxpr))) < 2:
+    # Like layers have one kernel.
+    passes = {(each.params["bound"], *jaxprs.avals(each.invars)): each for each in _passes(jaxpr)}
+    if len(passes) < 2:
         return
     with without_collecting():
-        for equation in passes:
+        for equation in passes.values():
             # Lowering reports a refusal, with the caller's line.
             with equation.ctx.manager, compat.without_mesh(), contextlib.suppress(SetupError):
                 _start(equation)

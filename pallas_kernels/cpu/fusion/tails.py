@@ -33,10 +33,10 @@ def blocks_of(call: Call, sweep: Sweep) -> Blocks | None:
     result = call.outputs["result"]
     assert result.spec.block_shape and result.spec.index_map
     block = tuple(map(int, result.spec.block_shape))  # type: ignore[arg-type]
-    columns = min(block[-1], result.shape[-1])
-    width = chunk_width(sweep, columns, call.lanes)
     if _fits_registers(sweep):
         return Blocks(sweep, result.shape, block, result.spec.index_map, block[-1])
+    columns = min(block[-1], result.shape[-1])
+    width = chunk_width(sweep, columns, call.lanes)
     if width < min(call.lanes, sweep.shape[-1]) or round_up(columns, width) > block[-1]:
         return None
     blocks = Blocks(sweep, result.shape, block, result.spec.index_map, width)

@@ -24,6 +24,11 @@ def registers(blueprint: Blueprint, dtype: np.dtype, device: Cpu) -> int:
     return (partition.m * partition.n + min(partition.m, partition.n) + 1) * per_vector
 
 
+def most_accumulators(device: Cpu) -> int:
+    """For a search. The operands need one register in four: with fewer LLVM spills, though they would fit."""
+    return device.registers * 3 // 4
+
+
 def has_plain_k(axes: Contraction) -> bool:
     return all(axes.plain(axes.k[-1]) in view.dims for view in (axes.lhs, axes.rhs))
 

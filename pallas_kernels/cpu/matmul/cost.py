@@ -16,7 +16,7 @@ from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.problems.contraction import Dims, axes_of
 from pallas_kernels.problems.geometry import cdiv
 
-# The core: a usual x86-64 one, with two vector FMA units and 16 integer registers.
+# The core: a usual x86-64 one, with 16 integer registers.
 _LOADS_PER_CYCLE = 2
 _INSTRUCTIONS_PER_CYCLE = 5
 _POINTER_REGISTERS = 7  # Those that the loops leave free. Each further row's address is reloaded.

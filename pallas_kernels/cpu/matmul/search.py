@@ -149,8 +149,8 @@ def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:
 def _partitions(problem: Product, widest: Blueprint, device: Cpu) -> list[Blueprint]:
     """Those that fit the registers, without any that has under half the tiles of the largest."""
     # Overlapping windows share left vectors between taps, which then take two registers in five.
-    # Other operands need one in four: with fewer LLVM spills, though they would just fit.
-    most = device.registers * 3 // (5 if contract(problem).shares_columns else 4)
+    overlaps = contract(problem).shares_columns
+    most = device.registers * 3 // 5 if overlaps else constraints.most_accumulators(device)
     sizes = itertools.product(range(1, widest.partition.m + 1), range(1, widest.partition.n + 1))
     shapes = {dataclasses.replace(widest, partition=Size(m, n, 1)): m * n for m, n in sizes if m * n <= most}
     fitting = [

@@ -10,6 +10,7 @@ from pallas_kernels import problems
 from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.convolution.winograd import points
 from pallas_kernels.cpu.convolution.winograd.layout import Layout
+from pallas_kernels.cpu.matmul import constraints
 from pallas_kernels.language import summation
 from pallas_kernels.planning.blueprint import Blueprint, Size
 from pallas_kernels.planning.device import CACHE_LINE, Cpu
@@ -99,7 +100,7 @@ def _bases(problem: Product, device: Cpu) -> Iterator[Blueprint]:
     for side, width in itertools.product(points.PAIRS, sorted(widths)):
         bases = [
             Blueprint(Size(1, lanes, 1), Size(rows, width, _UNROLL), Size(1, 1, 1), batch=(side + 2) ** 2)
-            for rows in range(min(_MOST_ROWS, device.registers * 3 // 4 // width), 0, -1)
+            for rows in range(min(_MOST_ROWS, constraints.most_accumulators(device) // width), 0, -1)
         ]
         yield from bases[:3]
 
