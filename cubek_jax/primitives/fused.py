@@ -64,8 +64,13 @@ def describe(op: str, problem: Problem, _: Constants, leaves: Sequence[jax.Array
 
 def compiling() -> Launch:
     """A `Launch` for a program that is about to be lowered. Like layers are traced once within it."""
-    # `jit` caches by the function, and a new one lets go of the constants when the program is done.
-    return jax.jit(functools.partial(_run), static_argnums=(0, 1, 2))
+
+    # JAX keeps static arguments in a cache of its own, and would never let go of the constants.
+    @functools.cache
+    def kernel(op: str, problem: Problem, constants: Constants) -> Callable[..., list[jax.Array]]:
+        return jax.jit(functools.partial(_run, op, problem, constants))
+
+    return lambda op, problem, constants, leaves: kernel(op, problem, constants)(leaves)
 
 
 def _run(op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]) -> list[jax.Array]:

@@ -5,7 +5,7 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -47,17 +47,9 @@ def jit(fn: Function | None = None, /, *, algorithm: str = "direct", **options: 
     if not callable(fn):
         raise TypeError(f"jit takes a function, not {fn!r}")
     statics = [(name, _frozen(options.get(name))) for name in ("static_argnums", "static_argnames")]
-    known = _marked(fn, algorithm, *statics)
+    caller = _caller(fn, algorithm, *statics)
     options.update(statics)
-    jitted: Any = jax.jit(known.caller, **options)
-    jitted.__wrapped__ = known.function()
-    jitted.clear_cache = functools.partial(_clear_caches, weakref.ref(jitted), known.inner)
-    return jitted
-
-
-def _clear_caches(outer: Callable[[], Any], inner: Any) -> None:
-    type(inner).clear_cache(outer())
-    inner.clear_cache()
+    return compat.standing_for(caller.function(), jax.jit(caller, **options))
 
 
 def _frozen(numbers_or_names: Any) -> object:
@@ -65,31 +57,34 @@ def _frozen(numbers_or_names: Any) -> object:
     return tuple(numbers_or_names) if is_several else numbers_or_names
 
 
-class _Marked(NamedTuple):
-    """`caller` calls the marked `jit`, `inner`. They do not keep the function alive, nor does the cache."""
+class _Caller:
+    """Calls a function inside a marked `jit`. It has that function's name, signature and source.
 
-    caller: Function
-    inner: Function
-    function: Callable[[], Function | None]
+    It does not keep the function alive, because the cache keeps it for as long as the function lives.
+    """
+
+    def __init__(self, fn: Function, algorithm: str, *statics: tuple[str, object]) -> None:
+        self.function: Callable[[], Any] = weakref.ref(fn)
+        self._algorithm, self._statics = algorithm, statics
+        functools.update_wrapper(self, fn, updated=())
+        self.__name__ = compat.fun_name(fn)
+        self.__wrapped__ = weakref.proxy(fn)  # JAX's messages give its line.
+        with contextlib.suppress(TypeError, ValueError):  # A built-in may have none.
+            self.__signature__ = inspect.signature(fn)
+
+    def __call__(self, /, *args: object, **kwargs: object) -> object:
+        return fused.marked(self.function(), self._algorithm, **dict(self._statics))(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
+        return _caller, (self.function(), self._algorithm, *self._statics)
 
 
-@compat.weakref_lru_cache
-def _marked(fn: Function, algorithm: str, *statics: tuple[str, object]) -> _Marked:
-    """Cached, so that `jit(fn)` finds what an earlier `jit(fn)` compiled, as in JAX."""
-    function: Any = weakref.ref(fn)
-    inner = fused.marked(
-        _like(fn, lambda *args, **kwargs: function()(*args, **kwargs)), algorithm, **dict(statics)
-    )
-    return _Marked(_like(fn, lambda *args, **kwargs: inner(*args, **kwargs)), inner, function)
+_callers = compat.weakref_lru_cache(_Caller)
 
 
-def _like(fn: Function, other: Any) -> Function:
-    """`other`, with the name, the signature and the source of `fn`."""
-    functools.update_wrapper(other, fn, updated=())
-    other.__wrapped__ = weakref.proxy(fn)  # JAX's messages give its line.
-    with contextlib.suppress(TypeError, ValueError):  # A built-in may have none.
-        other.__signature__ = inspect.signature(fn)
-    return other
+def _caller(fn: Function, algorithm: str, *statics: tuple[str, object]) -> _Caller:
+    """One for each function, so that `jit(fn)` finds what an earlier `jit(fn)` compiled, as in JAX."""
+    return _callers(fn, algorithm, *statics)
 
 
 def _lower(

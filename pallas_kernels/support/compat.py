@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import ModuleType
@@ -29,7 +30,7 @@ with versions.relying_on("jax", jax.__version__):
     from jax._src.numpy import array_methods
     from jax._src.pjit import _run_python_pjit
     from jax._src.state.indexing import NDIndexer, Slice
-    from jax._src.util import weakref_lru_cache
+    from jax._src.util import fun_name, weakref_lru_cache, wraps
 
 __all__ = [
     "ArrayImpl",
@@ -38,6 +39,7 @@ __all__ = [
     "Trace",
     "apply_primitive",
     "canonicalize_precision",
+    "fun_name",
     "is_eager",
     "match_varying_axes",
     "weakref_lru_cache",
@@ -136,6 +138,7 @@ def intercept_jit_calls(rule: Callable[[Trace, Any, Callable[[Any], object]], ob
     If `run` finds no trace current, the next call like this one takes the fast path to what it compiled.
     """
 
+    @functools.wraps(_run_python_pjit)  # A pickled `jit` then refers to it by JAX's name.
     def intercepted(call: Any, *arguments: Any, **options: Any) -> object:
         def run(parameters: Any) -> object:
             return _run_python_pjit(call._replace(params=parameters), *arguments, **options)
@@ -237,6 +240,25 @@ def is_jitted(function: object) -> bool:
 def jitted_again(jitted: Any, wrap: Callable[[Function], Function]) -> Function:
     """`jit(wrap(function), **options)`, for `jitted = jit(function, **options)`."""
     return pjit._cpp_pjit(wrap(jitted._fun), jitted._jit_info)
+
+
+def standing_for(function: Function, jitted: Any) -> Function:
+    """`jitted`, with the attributes of `function`. It keeps that alive, and so does each copy of it.
+
+    An attribute could not: `functools.wraps` overwrites those, and `copy` and `pickle` drop them.
+    """
+    state = jitted.__getstate__()
+    compile_and_call = state["cache_miss"]
+
+    def cache_miss(*args: object, **kwargs: object) -> object:
+        return compile_and_call(*args, **kwargs)
+
+    cache_miss.__wrapped__ = function  # type: ignore[attr-defined]
+    result = type(jitted).__new__(type(jitted))
+    result.__setstate__(state | {"cache_miss": cache_miss})
+    wraps(function)(result)
+    result._fun, result._jit_info = jitted._fun, jitted._jit_info
+    return result
 
 
 @dataclasses.dataclass

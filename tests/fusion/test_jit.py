@@ -1,7 +1,9 @@
 """`ck.jit` and `ck.accelerated` stand in for `jax.jit`, whatever the program holds."""
 
+import copy
 import functools
 import gc
+import inspect
 import threading
 import weakref
 
@@ -145,6 +147,58 @@ def test_one_function_is_traced_once_and_then_let_go():
     del kept
     gc.collect()
     assert reference() is None
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("how", [ck.jit, lambda f: ck.accelerate(jax.jit(f)), lambda f: ck.jit(ck.jit(f))])
+def test_closed_over_weights_are_freed(how):
+    def built(w):
+        return how(lambda x: layer(x, 2 * w) + layer(x, w))
+
+    w = jnp.array(W)
+    reference, function = weakref.ref(w), built(w)
+    del w
+    assert_close(function(X), layer(X, 2 * W) + layer(X, W))
+    del function
+    gc.collect()
+    assert reference() is None
+
+
+def pickled(function):
+    import cloudpickle
+
+    return cloudpickle.loads(cloudpickle.dumps(function))
+
+
+@pytest.mark.short
+@pytest.mark.parametrize(
+    "changed", [functools.wraps(jnp.sin), functools.wraps(ck.jit(abs)), copy.copy, copy.deepcopy, pickled]
+)
+def test_a_wrapper_or_a_copy_keeps_the_function(changed):
+    function = changed(ck.jit(lambda x, times: times * x if times else x, static_argnums=1))
+    gc.collect()
+    assert function(1, 2) == 2
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("jit", [ck.jit, jax.jit])
+def test_a_pickled_jit_is_what_it_was(jit):
+    assert is_fused(jax.jit(pickled(jit(lambda x, w: layer(x, w)))).lower(X, W)) == (jit is ck.jit)
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("kind", [lambda f: f, functools.partial, jax.jit, ck.jit])
+def test_it_has_the_attributes_that_jax_jit_gives(kind):
+    def function(x: float, scale=2) -> float:
+        """Doubles."""
+        return scale * x
+
+    function = kind(function)
+    function.inputs = ["x"]
+    ours, theirs = ck.jit(function), jax.jit(function)
+    assert ours.inputs is function.inputs and ours.__wrapped__ is function
+    assert (ours.__name__, inspect.signature(ours)) == (theirs.__name__, inspect.signature(theirs))
+    assert ours.__doc__ == theirs.__doc__ and ours.lower(1).compile()(1) == 2
 
 
 @pytest.mark.short
