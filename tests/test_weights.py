@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -33,19 +34,19 @@ def choices(shapes, *arguments, **options):
 
 def test_what_the_defaults_choose():
     quantized = {
-        "table": ((9000, 256), ("int8", 128, -2)),
+        "w_table": ((9000, 256), ("int8", 128, -2)),
         "position_embeddings": ((512, 256), ("int8", 128, -2)),
-        "narrow": ((256, 1024), ("int4", 16, -2)),
-        "wide": ((2048, 8192), ("int4", 32, -2)),
-        "stack": ((4, 256, 256), ("int4", 16, -2)),
-        "heads": ((2048, 16, 80), ("int4", 16, -1)),
-        "grouped": ((3, 3, 16, 512), ("int4", 16, -2)),
-        "channels_first": ((64, 72, 3, 3), ("int4", 12, -3)),
+        "w_narrow": ((256, 1024), ("int4", 16, -2)),
+        "w_wide": ((2048, 8192), ("int4", 32, -2)),
+        "w_stack": ((4, 256, 256), ("int4", 16, -2)),
+        "w_heads": ((2048, 16, 80), ("int4", 16, -1)),
+        "w_grouped": ((3, 3, 16, 512), ("int4", 16, -2)),
+        "w_channels_first": ((64, 72, 3, 3), ("int4", 12, -3)),
     }
     others = {
-        "vector": (50_000,),
-        "small": (64, 64),
-        "depthwise": (7, 7, 1, 1024),
+        "w_vector": (50_000,),
+        "w_small": (64, 64),
+        "w_depthwise": (7, 7, 1, 1024),
         "layers.attn_bias": (80, 1024),
     }
     shapes = {name: shape for name, (shape, _) in quantized.items()} | others
@@ -54,11 +55,66 @@ def test_what_the_defaults_choose():
     assert {size for _, size, _ in choices(shapes, block_size=None).values()} == {None}
 
 
+def test_only_what_is_named_like_a_weight_is_taken_for_one():
+    weights = [
+        *("kernel", "Dense_0/kernel", "model.layers.3.mlp.up_proj.weight", "mlp/~/linear_0/w", "embeddings"),
+        *("wq", "W_O", "w1", "w_gate", "wte", "k_proj", "fc1", "up", "lm_head", "weight_ih_l0", "layers.0"),
+        *("recurrent_kernel", "token_embedding", "opt.decoder.fc1.weight", "norm.linear.kernel"),
+    ]
+    others = [
+        *("b_up", "up_b", "cached_key", "cache.0.1", "k", "value", "rope_freqs", "table", "covariance"),
+        *("layers.input_layernorm.weight", "ln_1.weight", "ln1_w", "attn_bias", "weight_scale"),
+        *("opt_state.0.trace.kernel", "nu.kernel", "batch_stats.conv", "out_buffer", "weights.b", "таблица"),
+    ]
+    assert set(choices(dict.fromkeys(weights + others, (80, 1024)))) == set(weights)
+
+
+def test_a_flax_cache_and_an_optimizers_moments_stay():
+    import optax
+    from flax import linen
+
+    layer = linen.MultiHeadDotProductAttention(8, decode=True)
+
+    def small():
+        variables = layer.init(jax.random.key(0), jnp.ones((1, 256, 512)))
+        return ck.quantize_tree([variables, optax.adam(0.1).init(variables["params"])])
+
+    pairs, _ = jax.tree.flatten_with_path(jax.eval_shape(small), is_quantized)
+    paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, q in pairs if is_quantized(q)]
+    assert paths == [f"0.params.{name}.kernel" for name in ("key", "out", "query", "value")]
+
+
+def test_the_user_sees_what_was_chosen(capsys):
+    shapes = {"embed": (128, 128), "w": (256, 256), "b": (128,), "table": (128, 128)}
+    choices(shapes, "int4", verbose=True)
+    assert capsys.readouterr().out.splitlines() == [
+        "b: float32[128] stays, since it is small or narrow",
+        "embed: float32[128, 128] becomes int8 with blocks of 128 along axis -2, "
+        "since it is an embedding or an output layer",
+        "table: float32[128, 128] stays, since its path is not a weight's",
+        "w: float32[256, 256] becomes int4 with blocks of 16 along axis -2, since it is a weight",
+    ]
+    with pytest.warns(UserWarning, match="no weight's name"):
+        assert not choices({"table": (128, 128)})
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+def test_where_may_pick_any_float_array(kind):
+    arrays = random((70,), (3, 200), (2, 3), (1, 9, 2, 4))
+    tree = dict(zip(["bias", "b_up", "tiny", "cached_key"], arrays, strict=True))
+    others = [np.float32(1), jnp.ones(()), jnp.ones((0, 4)), jnp.ones(4, int), jnp.full(4, -np.inf)]
+    small, same = ck.quantize_tree([tree, others], kind, where=lambda *_: True)
+    assert all(before is after for before, after in zip(others, same, strict=True))
+    for name, q in small.items():
+        assert q.kind == kind and abs(q.dequantize() - tree[name]).max() < 0.15 * abs(tree[name]).max()
+
+
 def test_where_picks_leaves_and_kinds():
-    answers = {"embedding": True, "b": False, "c": "float8_e4m3fn", "d": jnp.int8}
+    answers = {"embedding": True, "b": False, "c": "float8_e4m3fn", "d": jnp.int8, "e": ..., "w": ...}
     chosen = choices(
         dict.fromkeys(answers, (128, 128)), "int4", block_size=64, where=lambda path, _: answers[path[0].key]
     )
+    assert chosen.pop("w") == ("int4", 64, -2)
     assert chosen == {"embedding": ("int4", 64, -2), "c": ("float8_e4m3fn", 64, -2), "d": ("int8", 64, -2)}
 
 
@@ -167,6 +223,80 @@ def test_a_model_that_is_no_pytree_is_refused(file):
     ck.save(file, {np.int64(1): jax.nn.relu})
     with pytest.raises(ValueError, match="at 1 the file has None, but like has a Model"):
         ck.load(file, like={1: Model()})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    bias: object
+    apply: object = dataclasses.field(metadata={"static": True})
+
+
+HOLDERS = {
+    "partial": lambda w: functools.partial(jnp.multiply, w),
+    "keyword": lambda w: functools.partial(jnp.where, y=[{"w": np.asarray(w)}]),
+    "closure": lambda w: lambda x: x * w,
+    "default": lambda w: lambda x, w=w: x * w,
+    "method": lambda w: np.asarray(w).dot,
+    "jit": lambda w: jax.jit(lambda x: x * w),
+    "ck.jit": lambda w: ck.jit(lambda x: x * w),
+    "custom_jvp": lambda w: jax.custom_jvp(lambda x: x * w),
+    "quantized": lambda w: functools.partial(ck.matmul, ck.quantize(w, "int8")),
+    "static": lambda w: Layer(None, lambda x: x * w),
+    "Partial": lambda w: jax.tree_util.Partial(lambda x: x * w),
+}
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("name", HOLDERS)
+def test_an_array_that_is_no_leaf_is_refused_by_its_path(file, name):
+    tree = {"model": {"layer": HOLDERS[name](jnp.ones(3))}}
+    with pytest.raises(TypeError, match="model/layer holds an array"):
+        ck.save(file, tree)
+    assert not file.exists()
+    without = {"static": Layer(None, abs), "Partial": jax.tree_util.Partial(abs)}.get(name, abs)
+    ck.save(file, {"model": {"layer": without}})
+    with pytest.raises(TypeError, match=r"in like, .* model/layer holds an array"):
+        ck.load(file, like=tree)
+
+
+@pytest.mark.short
+def test_functions_without_arrays_are_the_templates_and_a_partial_of_jax_is_filled(file):
+    functions = [jax.nn.gelu, jax.nn.relu, jnp.add, jnp.matmul, np.tanh, jnp.float32, ck.jit(jnp.tanh), Layer]
+    functions += [functools.partial(jax.nn.gelu, approximate=False), jax.nn.initializers.lecun_normal()]
+    ck.save(file, [jax.tree_util.Partial(jnp.multiply, jnp.arange(3)), *functions])
+    scale, *opened = ck.load(file, like=[jax.tree_util.Partial(jnp.multiply, jnp.zeros(3, int)), *functions])
+    assert scale(2).tolist() == [0, 2, 4] and opened == functions
+
+
+def test_a_layer_that_stands_twice_stays_one(file):
+    from flax import nnx
+
+    def model(seed, is_shared=True):
+        first, second = (nnx.Linear(128, 128, rngs=nnx.Rngs(seed + i)) for i in range(2))
+        return nnx.Sequential(first, nnx.relu, first if is_shared else second)
+
+    def shares(model):
+        return model.layers[0] is model.layers[2] and len(jax.tree.leaves(nnx.state(model))) <= 3
+
+    small = ck.quantize_tree(model(0))
+    assert shares(small) and shares(ck.dequantize(small))
+    for saved in (model(0), small):
+        ck.save(file, saved)
+        assert shares(ck.load(file, like=model(5))) and shares(ck.load(file, like=model(5, False)))
+        ck.save(file, jax.tree.map(jnp.copy, saved))  # The file does not say so, but the template does.
+        assert shares(ck.load(file, like=model(5)))
+    ck.save(file, apart := model(0, False))
+    assert_same(jax.tree.leaves(ck.load(file, like=model(5))), jax.tree.leaves(apart))
+
+
+@pytest.mark.short
+def test_tied_arrays_come_back_tied(file):
+    w, q = jnp.ones(3), ck.quantize(jnp.ones((2, 4)), "int8")
+    ck.save(file, saved := [w, w, q, q, w + 0, q.T])
+    for like in (None, saved):
+        assert_same(opened := ck.load(file, like), saved)
+        assert opened[0] is opened[1] is not opened[4] and opened[2] is opened[3]
 
 
 def test_models_of_flax_and_equinox_are_filled(file):

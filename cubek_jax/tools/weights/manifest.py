@@ -2,17 +2,18 @@
 
 import dataclasses
 import functools
+import itertools
 import types
 import zlib
-from collections.abc import Callable, Hashable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import tree_util
 
 from cubek_jax.ops.quantized_array import QuantizedArray, checked_leaves
+from cubek_jax.tools.weights import nodes
 from pallas_kernels.problems.quantization import Quantization
 
 Path = tuple[Hashable, ...]
@@ -25,7 +26,7 @@ _DTYPES = (
     *("bool", "float16", "bfloat16", "float32", "float64", "complex64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
-# These hold no weights, unlike an object that can be called, such as a Keras model.
+# A template gives these back, unlike an object that can be called, such as a Keras model.
 FUNCTIONS = (
     *(types.FunctionType, types.BuiltinFunctionType, functools.partial, type, np.dtype, np.ufunc),
     *(jnp.ufunc, jax.custom_jvp, jax.custom_vjp, type(jnp.matmul)),
@@ -37,54 +38,58 @@ def spelled(path: Path) -> str:
     return "/".join(map(str, path)) or "the root"
 
 
-class Branch(NamedTuple):
-    """One node of a pytree: its children by key, index or attribute, and what puts others in their places."""
-
-    children: dict[Hashable, object]
-    rebuild: Callable[[Iterable[object]], object]
-
-
-def branch(node: object) -> Branch | None:
-    """None for a leaf."""
-    if type(node) is dict:  # JAX would sort its keys, and a module's may be both names and numbers.
-        return Branch(node, lambda children: dict(zip(node, children, strict=True)))
-    pairs, structure = tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
-    if isinstance(node, QuantizedArray) or node is None or (pairs and not pairs[0][0]):
-        return None
-    children = {_key(entry): child for (entry,), child in pairs}
-    return Branch(children, functools.partial(jax.tree.unflatten, structure))
+def refuse_hidden_arrays(holder: object, what: str) -> None:
+    """A file has only the leaves of a tree, so any other array would silently be the template's."""
+    if (array := nodes.hidden_array(holder)) is not None:
+        raise TypeError(
+            f"{what} holds an array, {array.dtype}{list(array.shape)}, but a file has only a tree's leaves; "
+            "make it one, as jax.tree_util.Partial does with its arguments"
+        )
 
 
-def _key(entry: object) -> Hashable:
-    return next((getattr(entry, name) for name in ("key", "idx", "name") if hasattr(entry, name)), str(entry))
+class Description:
+    """The entry of a tree, in `root`, and its arrays, in `tensors`."""
 
+    def __init__(self, tree: object) -> None:
+        self.tensors: Tensors = {}
+        # By id. Each holds its node, so that no other can take that id.
+        self._earlier: dict[int, tuple[object, Entry]] = {}
+        self._labels = itertools.count()
+        self.root = self._entry(tree, ())
 
-def describe(node: object, tensors: Tensors, path: Path = ()) -> Entry:
-    """Adds the node's arrays to `tensors`."""
-    if isinstance(node, QuantizedArray):
-        jax.eval_shape(checked_leaves, node)
-        leaves = {
-            name: describe(getattr(node, name), tensors, (*path, name)) for name in ("values", "scales")
-        }
-        stored = dataclasses.asdict(node.quantization) | {"dtype": node.dtype.name}
-        return {"type": "quantized", "quantization": stored, "transposed": node.is_transposed, **leaves}
-    if found := branch(node):
-        entries = {key: describe(child, tensors, (*path, key)) for key, child in found.children.items()}
-        if type(node) in (list, tuple):
-            return {"type": type(node).__name__, "items": list(entries.values())}
-        return {"type": "dict", "items": [[_describe_key(key, path), entries[key]] for key in entries]}
-    if isinstance(node, jax.Array) and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
-        data = describe(jax.random.key_data(node), tensors, path)
-        return {"type": "key", "impl": str(jax.random.key_impl(node)), "data": data}
-    if isinstance(node, jax.Array | np.ndarray | np.generic) or hasattr(node, "__jax_array__"):
-        return _tensor(np.asarray(node), tensors, path)
-    if isinstance(node, _SCALARS):
-        return {"type": "value", "value": node}
-    if isinstance(node, FUNCTIONS):
-        return {"type": "function"}
-    raise TypeError(
-        f"{spelled(path)} is a {type(node).__name__}, which is no array, number, string or pytree"
-    )
+    def _entry(self, node: object, path: Path) -> Entry:
+        """Those of one object, in several places, all have the same label."""
+        entry = self._unlabelled(node, path)
+        _, first = self._earlier.setdefault(id(node), (node, entry))
+        if first is not entry and entry["type"] not in ("value", "function"):
+            entry["shared"] = first.setdefault("shared", next(self._labels))
+        return entry
+
+    def _unlabelled(self, node: object, path: Path) -> Entry:
+        if isinstance(node, QuantizedArray):
+            jax.eval_shape(checked_leaves, node)
+            leaves = {name: self._entry(getattr(node, name), (*path, name)) for name in ("values", "scales")}
+            stored = dataclasses.asdict(node.quantization) | {"dtype": node.dtype.name}
+            return {"type": "quantized", "quantization": stored, "transposed": node.is_transposed, **leaves}
+        if found := nodes.branch(node):
+            refuse_hidden_arrays(found.static, f"a static field of {spelled(path)}")
+            entries = {key: self._entry(child, (*path, key)) for key, child in found.children.items()}
+            if type(node) in (list, tuple):
+                return {"type": type(node).__name__, "items": list(entries.values())}
+            return {"type": "dict", "items": [[_describe_key(key, path), entries[key]] for key in entries]}
+        if isinstance(node, jax.Array) and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):
+            data = self._entry(jax.random.key_data(node), path)
+            return {"type": "key", "impl": str(jax.random.key_impl(node)), "data": data}
+        if isinstance(node, jax.Array | np.ndarray | np.generic) or hasattr(node, "__jax_array__"):
+            return _tensor(np.asarray(node), self.tensors, path)
+        if isinstance(node, _SCALARS):
+            return {"type": "value", "value": node}
+        if isinstance(node, FUNCTIONS):
+            refuse_hidden_arrays(node, f"the function at {spelled(path)}")
+            return {"type": "function"}
+        raise TypeError(
+            f"{spelled(path)} is a {type(node).__name__}, which is no array, number, string or pytree"
+        )
 
 
 def _describe_key(key: object, path: Path) -> Entry:
@@ -110,13 +115,23 @@ def _checksum(array: np.ndarray) -> int:
     return zlib.crc32(array.ravel().view(np.uint8).data, zlib.crc32(heading))
 
 
-def build(entry: Entry, read: Callable[[str], np.ndarray]) -> Any:
+def build(root: Entry, read: Callable[[str], np.ndarray]) -> Any:
     """The tree that an entry describes, with None for a function."""
+    shared: dict[int, object] = {}
+
+    def node(entry: Entry) -> Any:
+        built = _built(entry, node, read)
+        return shared.setdefault(entry["shared"], built) if "shared" in entry else built
+
+    return node(root)
+
+
+def _built(entry: Entry, child: Callable[[Entry], Any], read: Callable[[str], np.ndarray]) -> Any:
     match entry:
         case {"type": "dict", "items": items}:
-            return {build(key, read): build(item, read) for key, item in items}
+            return {child(key): child(item) for key, item in items}
         case {"type": "list" | "tuple" as kind, "items": items}:
-            return (list if kind == "list" else tuple)(build(item, read) for item in items)
+            return (list if kind == "list" else tuple)(map(child, items))
         case {"type": "array", "tensor": name, "crc32": checksum}:
             if _checksum(array := read(name)) != checksum:
                 raise ValueError(f"the checksum of {name} differs")
@@ -124,11 +139,11 @@ def build(entry: Entry, read: Callable[[str], np.ndarray]) -> Any:
             return jnp.asarray(array) if jax.dtypes.canonicalize_dtype(array.dtype) == array.dtype else array
         case {"type": "quantized", "quantization": stored, "values": values, "scales": scales}:
             quantization = Quantization(**stored | {"dtype": jnp.dtype(stored["dtype"])})
-            opened = QuantizedArray(build(values, read), build(scales, read), quantization)
+            opened = QuantizedArray(child(values), child(scales), quantization)
             jax.eval_shape(checked_leaves, opened)
             return opened.mT if entry["transposed"] else opened
         case {"type": "key", "impl": impl, "data": data}:
-            return jax.random.wrap_key_data(build(data, read), impl=impl)
+            return jax.random.wrap_key_data(child(data), impl=impl)
         case {"type": "value", "value": value}:
             return value
         case {"type": "function"}:

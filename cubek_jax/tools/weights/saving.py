@@ -9,7 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from cubek_jax.tools.weights import manifest
+from cubek_jax.tools.weights import manifest, nodes
 from cubek_jax.tools.weights.manifest import Path, spelled
 from pallas_kernels.support import files
 
@@ -29,13 +29,14 @@ def save(path: str | os.PathLike[str], tree: object) -> None:
     """Writes a pytree of arrays and `QuantizedArray`s to one safetensors file, whole or not at all.
 
     Numbers, strings, None and random keys are kept too. Functions, such as an Equinox model's, are left out.
+    A function or a static field that holds an array is refused, since the file would lack that.
     """
-    safetensors, tensors = _safetensors(), manifest.Tensors()
-    text = json.dumps(manifest.describe(tree, tensors), separators=(",", ":"))
+    safetensors, description = _safetensors(), manifest.Description(tree)
+    text = json.dumps(description.root, separators=(",", ":"))
     metadata = {_FORMAT: str(FORMAT), _TREE: text, _CHECKSUM: str(zlib.crc32(text.encode()))}
     try:
         with files.rewriting(pathlib.Path(os.path.realpath(path))) as draft:
-            safetensors.numpy.save_file(tensors, draft, metadata)
+            safetensors.numpy.save_file(description.tensors, draft, metadata)
     except (OSError, safetensors.SafetensorError) as error:
         kind = type(error) if isinstance(error, OSError) else OSError
         raise kind(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from error
@@ -56,7 +57,7 @@ def load(path: str | os.PathLike[str], like: object = None) -> Any:
             tree = _tree_in(file, path)
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short, damaged or not a safetensors file: {error}") from error
-    return tree if like is None else _fitted(tree, like, ())
+    return tree if like is None else _fitted(tree, like, (), {})
 
 
 def _tree_in(file: Any, path: str | os.PathLike[str]) -> object:
@@ -75,16 +76,22 @@ def _tree_in(file: Any, path: str | os.PathLike[str]) -> object:
         raise ValueError(f"{path} is damaged: {error}") from error
 
 
-def _fitted(stored: object, like: object, path: Path) -> object:
-    held, wanted = manifest.branch(stored), manifest.branch(like)
+def _fitted(stored: object, like: object, path: Path, built: dict[int, tuple[object, object]]) -> object:
+    """`like`, filled. `built` has each node of either tree by its id, with what it first became."""
+    held, wanted = nodes.branch(stored), nodes.branch(like)
     if held and wanted:
+        manifest.refuse_hidden_arrays(wanted.static, f"in like, a static field of {spelled(path)}")
         items, slots = held.children, wanted.children
         if missing := [key for key in slots if key not in items]:
             raise ValueError(f"like has {spelled((*path, missing[0]))}, but the file does not")
         if extra := [key for key in items if key not in slots]:
             raise ValueError(f"the file has {spelled((*path, extra[0]))}, but like does not")
-        return wanted.rebuild(_fitted(items[key], slot, (*path, key)) for key, slot in slots.items())
+        filled = wanted.rebuild(_fitted(items[key], slot, (*path, key), built) for key, slot in slots.items())
+        # What either tree shares stays shared, unless the other has different things in those places.
+        earlier = [built.setdefault(id(node), (node, filled))[1] for node in (stored, like)]
+        return next((node for node in earlier if node is not filled and nodes.is_equal(node, filled)), filled)
     if stored is None and isinstance(like, manifest.FUNCTIONS):
+        manifest.refuse_hidden_arrays(like, f"in like, the function at {spelled(path)}")
         return like
     if not _fits(stored, like):
         raise ValueError(f"at {spelled(path)} the file has {_summary(stored)}, but like has {_summary(like)}")

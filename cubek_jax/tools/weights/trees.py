@@ -1,11 +1,10 @@
 """`quantize_tree` and `dequantize`. docs/quantized.md gives the rules."""
 
 import functools
-import math
-import re
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from types import EllipsisType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,22 +15,15 @@ from jax.typing import DTypeLike
 from cubek_jax.ops import arguments
 from cubek_jax.ops.quantize import blocks_of, kind_name, quantize
 from cubek_jax.ops.quantized_array import QuantizedArray
+from cubek_jax.tools.weights import choosing, nodes
+from cubek_jax.tools.weights.choosing import NARROWEST
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.quantization import KINDS
 from pallas_kernels.support import compat
 
 Tree = TypeVar("Tree")
 
-_FEWEST_ELEMENTS = 2**14  # A smaller array stays in the cache as floats.
-# With fewer elements across its longest axis, an array is a depthwise kernel or a stack of vectors.
-_NARROWEST = 64
 _FEWEST_CHANNELS = 8  # Blocks along fewer would be mostly scales.
-_OTHER_NAMES = re.compile(
-    r"(?<![a-z])(bias|scale|gamma|beta|mean|var|mask|(cos|sin)(_cached)?|(\w*norm|ln)\w*\.weight)$",
-    re.IGNORECASE,
-)
-_SENSITIVE_NAMES = re.compile(r"embed|\b(wte|wpe|lm_head|logits|classifier)\b", re.IGNORECASE)
-_VOCABULARY_RATIO = 6  # A hidden layer is usually 4 times as wide as the model.
 # The elements to a scale. Narrow models lose the most to few bits, and their bytes matter least.
 _BYTE_BLOCK, _BLOCK, _NARROW_BLOCK, _NARROW = 128, 32, 16, 2048
 # Of the squared error. Less is within what the two axes of any trained matrix differ by.
@@ -43,17 +35,22 @@ def quantize_tree(
     kind: DTypeLike = "int8",
     *,
     block_size: int | EllipsisType | None = ...,
-    where: Callable[[KeyPath, jax.Array], bool | DTypeLike] | None = None,
+    where: Callable[[KeyPath, jax.Array], bool | DTypeLike | EllipsisType] | None = None,
+    verbose: bool = False,
 ) -> Tree:
-    """The same tree, with its large float weights as `QuantizedArray`s. Vectors and small arrays stay.
+    """The same tree, with its large float weights as `QuantizedArray`s. What was shared stays shared.
+
+    A weight is known by its name, such as `kernel`, `weight`, `w_up` or `embedding`, or by having none. Any
+    other array may be a table, a statistic or a cache, and stays as it is.
 
     Args:
       tree: any pytree.
       kind: as in `quantize`. Under 8 bits, embeddings and the output layer become int8.
       block_size: the elements that share a scale, or None for a whole array. By default 128 for 8 bits, and
         otherwise 16 or 32.
-      where: is asked about each large weight, with its path as in `jax.tree.map_with_path`. It returns False
-        to leave that alone, True for `kind`, or another kind.
+      where: is asked about each float array, with its path as in `jax.tree.map_with_path`. It returns False
+        to leave that alone, True for `kind`, another kind, or `...` for the default choice.
+      verbose: whether to print what becomes of each float array, and why.
 
     Example:
       >>> small = ck.quantize_tree({"kernel": jnp.ones((256, 512)), "bias": jnp.ones(512)}, "int4")
@@ -65,22 +62,23 @@ def quantize_tree(
         arguments.integer("block_size", block_size, least=1)
     if not (where is None or callable(where)):
         raise TypeError(f"where must be a function of a path and a leaf, not {where!r}")
-    pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_quantized)
-    weights = [(i, path, leaf) for i, (path, leaf) in enumerate(pairs) if _is_weight(path, leaf)]
-    # An array that lies under two paths is tied, and stays so.
-    vocabulary = _vocabulary(list({id(leaf): tuple(leaf.shape) for *_, leaf in weights}.values()))
-    sensitive = {
-        id(leaf)
-        for _, path, leaf in weights
-        if vocabulary in leaf.shape or _SENSITIVE_NAMES.search(_dotted(path))
-    }
+    pairs, _ = jax.tree.flatten_with_path(tree, is_leaf=nodes.is_quantized)
+    floats = {i: pair for i, pair in enumerate(pairs) if _is_float_array(pair[1])}
+    defaults = _defaults(list(floats.values()), name)
     leaves, done = [leaf for _, leaf in pairs], dict[tuple[int, str], QuantizedArray]()
-    for i, path, leaf in weights:
-        usual = "int8" if id(leaf) in sensitive and KINDS[name].bits < 8 else name
-        if own := _answer(where(path, leaf), name, path) if where else usual:
-            key = id(leaf), own
-            leaves[i] = done[key] = done.get(key) or _quantized(jnp.asarray(leaf), own, block_size)
-    return jax.tree.unflatten(structure, leaves)
+    for i, (path, leaf) in floats.items():
+        answer = where(path, leaf) if where else ...
+        choice = defaults[id(leaf)] if answer is ... else _answer(answer, name, path)
+        if choice.kind and not _has_codes(leaf):
+            choice = _Choice(None, "it is a scalar, empty or not finite")
+        if choice.kind:
+            key = id(leaf), choice.kind
+            leaves[i] = done[key] = done.get(key) or _quantized(jnp.asarray(leaf), choice.kind, block_size)
+        if verbose:
+            print(_report(path, leaf, leaves[i], choice.reason))
+    if not (done or where) and any(choice.reason == choosing.UNKNOWN for choice in defaults.values()):
+        warnings.warn("quantize_tree found no weight's name; see verbose=True, and pass where", stacklevel=2)
+    return nodes.with_leaves(tree, leaves)
 
 
 def dequantize(tree: Tree) -> Tree:
@@ -88,49 +86,63 @@ def dequantize(tree: Tree) -> Tree:
 
     Under `ck.jit` they are never built: each matmul, convolution and row lookup reads the codes.
     """
-    return jax.tree.map(lambda x: x.dequantize() if _is_quantized(x) else x, tree, is_leaf=_is_quantized)
+    leaves = jax.tree.leaves(tree, is_leaf=nodes.is_quantized)
+    distinct = {id(leaf): leaf for leaf in leaves if nodes.is_quantized(leaf)}
+    floats = {key: leaf.dequantize() for key, leaf in distinct.items()}
+    return nodes.with_leaves(tree, [floats.get(id(leaf), leaf) for leaf in leaves])
 
 
-def _is_quantized(node: object) -> bool:
-    return isinstance(node, QuantizedArray)
+class _Choice(NamedTuple):
+    kind: str | None  # None leaves the array as it is.
+    reason: str
 
 
-def _dotted(path: KeyPath) -> str:
-    """Without the attribute in which Flax boxes an array."""
-    return keystr(path, simple=True, separator=".").removesuffix(".value")
-
-
-def _is_weight(path: KeyPath, leaf: Any) -> bool:
-    """A Keras variable counts as its array. One with an infinity is a mask, and would become NaNs."""
-    if _is_quantized(leaf) or not (
-        isinstance(leaf, jax.Array | np.ndarray) or hasattr(leaf, "__jax_array__")
-    ):
+def _is_float_array(leaf: Any) -> bool:
+    """A Keras variable counts as its array."""
+    if nodes.is_quantized(leaf):
         return False
-    size = math.prod(leaf.shape)
-    return (
-        size >= max(_FEWEST_ELEMENTS, _NARROWEST * max(leaf.shape, default=1))
-        and leaf.dtype in dtypes.FLOATS
-        and not _OTHER_NAMES.search(_dotted(path))
-        and not (compat.is_eager() and not jnp.isfinite(leaf).all())
-    )
+    is_array = isinstance(leaf, jax.Array | np.ndarray) or hasattr(leaf, "__jax_array__")
+    return is_array and leaf.dtype in dtypes.FLOATS
 
 
-def _vocabulary(shapes: list[tuple[int, ...]]) -> int | None:
-    """The longest axis of all, if it is far longer than the other, and only one or two matrices have it."""
-    longest = max(map(max, shapes), default=0)
-    having = [shape for shape in shapes if longest in shape]
-    are_tables = all(len(shape) == 2 and longest >= _VOCABULARY_RATIO * min(shape) for shape in having)
-    return longest if len(having) <= 2 and are_tables else None
+def _has_codes(leaf: jax.Array) -> bool:
+    """An array with an infinity is a mask, and would become NaNs."""
+    return min(leaf.shape, default=0) > 0 and not (compat.is_eager() and not jnp.isfinite(leaf).all())
 
 
-def _answer(answer: Any, kind: str, path: KeyPath) -> str | None:
+def _defaults(floats: Sequence[tuple[KeyPath, jax.Array]], kind: str) -> dict[int, _Choice]:
+    """The choice for each array, by its id. One that lies under two paths is a weight if either says so."""
+    choices, weights = {}, {}
+    for path, leaf in floats:
+        if obstacle := choosing.obstacle(path, tuple(leaf.shape)):
+            choices[id(leaf)] = _Choice(None, obstacle)
+        else:
+            weights[id(leaf)] = tuple(leaf.shape)
+    choices |= dict.fromkeys(weights, _Choice(kind, "it is a weight"))
+    vocabulary = choosing.vocabulary(list(weights.values()))
+    for path, leaf in floats if KINDS[kind].bits < 8 else ():
+        if id(leaf) in weights and (vocabulary in leaf.shape or choosing.is_sensitive(path)):
+            choices[id(leaf)] = _Choice("int8", "it is an embedding or an output layer")
+    return choices
+
+
+def _report(path: KeyPath, before: jax.Array, after: object, reason: str) -> str:
+    name, outcome = choosing.dotted(path) or "the root", "stays"
+    if isinstance(after, QuantizedArray):
+        blocks = f"blocks of {after.block_size} along axis {after.quantization.axis}"
+        outcome = f"becomes {after.kind} with {blocks if after.block_size else 'one scale'}"
+    return f"{name}: {before.dtype}{list(before.shape)} {outcome}, since {reason}"
+
+
+def _answer(answer: Any, kind: str, path: KeyPath) -> _Choice:
     if isinstance(answer, bool | np.bool_):
-        return kind if answer else None
+        return _Choice(kind if answer else None, "where says so")
     try:
-        return kind_name(answer)
+        return _Choice(kind_name(answer), "where says so")
     except ValueError:
         raise ValueError(
-            f"where must return False, True or one of {tuple(KINDS)}, but for {keystr(path)} gave {answer!r}"
+            f"where must return False, True, ... or one of {tuple(KINDS)}, "
+            f"but for {keystr(path)} gave {answer!r}"
         ) from None
 
 
@@ -152,10 +164,10 @@ def _quantized(x: jax.Array, kind: str, block_size: int | EllipsisType | None) -
 def _axes(shape: tuple[int, ...]) -> list[int]:
     """Where blocks may lie, the usual one first: along no heads or taps, and never along a stack's layers."""
     follows_taps = len(shape) > 2 and shape[-2] >= max(shape[-3], _FEWEST_CHANNELS)
-    if follows_taps and shape[-2] < _NARROWEST:  # Blocks along the outputs might lie across groups.
+    if follows_taps and shape[-2] < NARROWEST:  # Blocks along the outputs might lie across groups.
         return [-2]
-    wide = [axis for axis in (-2, -1) if shape[axis] >= _NARROWEST]
-    return wide or [max(range(-1, -len(shape), -1), key=shape.__getitem__)]
+    wide = [axis for axis in (-2, -1)[-len(shape) :] if shape[axis] >= NARROWEST]
+    return wide or [max(range(-1, -len(shape), -1), key=shape.__getitem__, default=-1)]
 
 
 def _usual_block(shape: tuple[int, ...], axis: int, has_few_bits: bool) -> int:
