@@ -81,7 +81,7 @@ def _step(plan: Plan) -> bounds.Step:
         tiling.consumers,
         copied_bytes=sum(stage.nbytes for stage in tiling.stages),
         shared_bytes=plan.scratch_bytes,
-        unpacked_bytes=tiling.unpacked_bytes * tiling.blueprint.partition.k,
+        unpacked_bytes=sum(tiling.unpacked_bytes) * tiling.blueprint.partition.k,
     )
 
 

@@ -1,7 +1,9 @@
 """Every op and its gradients lower for CUDA, with no convolution, dot or window left to XLA."""
 
 import dataclasses
+import inspect
 import re
+from unittest import mock
 
 import jax
 import numpy as np
@@ -24,10 +26,22 @@ REPEATS = re.compile(r"square_(512|2048)|qwen|decode_16|resnet_(28|14|7)|batch1|
 
 
 def assert_lowers(case):
+    from jax.experimental.mosaic.gpu import core
+
+    asked, launch = [], core._launch
+
+    def counting(*arguments, **options):
+        buffers = inspect.signature(launch).bind(*arguments, **options).arguments["smem_buffers"]
+        asked.append(core._smem_tree_size(buffers))
+        return launch(*arguments, **options)
+
     function = jax.jit(case.with_gradients(case.forward("hopper")))
-    text = function.trace(*case.types()).lower(lowering_platforms=("cuda",)).as_text()
+    with mock.patch.object(core, "_launch", counting):
+        text = function.trace(*case.types()).lower(lowering_platforms=("cuda",)).as_text()
     assert not LEFT_TO_XLA.search(text)
     assert len(re.findall(r"custom_call @mosaic_gpu", text)) == len(case.plans()) > 0
+    # A plan counts shared memory just as Mosaic GPU does.
+    assert {plan.scratch_bytes for plan in case.plans()} - {0} <= set(asked)
 
 
 @pytest.mark.parametrize(

@@ -107,8 +107,13 @@ class Codes:
         return len(self.covers) * len(self._tiles)
 
     @property
+    def slot_bytes(self) -> list[int]:
+        """Those of one slot, in the buffer of the codes and in that of the scales."""
+        return [len(self._tiles) * math.prod(cover.shape) * cover.dtype.itemsize for cover in self.covers]
+
+    @property
     def nbytes(self) -> int:
-        return len(self._tiles) * sum(math.prod(cover.shape) * cover.dtype.itemsize for cover in self.covers)
+        return sum(self.slot_bytes)
 
     @property
     def unpacked_shape(self) -> tuple[int, int]:

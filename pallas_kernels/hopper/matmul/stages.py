@@ -95,6 +95,11 @@ class Stage:
         return self.rows.length * self.columns.length * self.dtype.itemsize
 
     @property
+    def slot_bytes(self) -> list[int]:
+        """Those of one slot, in its only buffer."""
+        return [self.nbytes]
+
+    @property
     def count(self) -> int:
         """That of the copies."""
         return self.rows.length * self.columns.length // math.prod(self.box.shape)

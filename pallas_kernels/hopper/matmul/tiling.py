@@ -34,8 +34,8 @@ _MOST_CONSUMERS = 7
 _REGISTER_UNIT, _MOST_REGISTERS = 8, 248
 # More stages than this hide no more latency.
 _MOST_SLOTS = 8
-# Barriers and alignment.
-_RESERVED_BYTES = 2048
+# Mosaic GPU rounds each buffer in shared memory up to this many bytes, and puts the barriers after them.
+_BUFFER_UNIT, _BARRIER_BYTES = 1024, 8
 _SPARE_REGISTERS = 40  # What a consumer needs beside its sums.
 _OPERAND_REGISTERS = 26  # What ptxas wants beside the sums of one `wgmma`.
 # A guess at how much slower a box is that needs a copy by XLA, or a `wgmma` for each panel.
@@ -276,16 +276,17 @@ class Tiling:
         return self.blueprint.split_k, *batch, self.m.blocks, self.n.blocks * phases
 
     @property
-    def unpacked_bytes(self) -> int:
-        """Those of one consumer's own matrices."""
-        elements = sum(math.prod(stage.unpacked_shape) for stage in self.stages if isinstance(stage, Codes))
-        return elements * self.dtype.itemsize
+    def unpacked_bytes(self) -> list[int]:
+        """Those of each matrix that one consumer unpacks codes into."""
+        shapes = (stage.unpacked_shape for stage in self.stages if isinstance(stage, Codes))
+        return [math.prod(shape) * self.dtype.itemsize for shape in shapes]
 
     def shared_bytes(self, slots: int) -> int:
-        own = self.consumers * (
-            2 * sum(stage.nbytes for stage in self.results.values()) + self.unpacked_bytes
-        )
-        return slots * sum(stage.nbytes for stage in self.stages) + own + _RESERVED_BYTES
+        """What the kernel asks for: the rings, the consumers' own matrices, and two barriers to a slot."""
+        rings = [slots * nbytes for stage in self.stages for nbytes in stage.slot_bytes]
+        own = [*self.unpacked_bytes, *(2 * stage.nbytes for stage in self.results.values())]
+        buffers = [*rings, *(self.consumers * nbytes for nbytes in own)]
+        return sum(round_up(nbytes, _BUFFER_UNIT) for nbytes in buffers) + 2 * slots * _BARRIER_BYTES
 
     @functools.cached_property
     def slots(self) -> int:
