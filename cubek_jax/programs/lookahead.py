@@ -5,7 +5,6 @@ import gc
 from collections.abc import Iterator
 
 import jax
-from jax.extend import core
 
 from cubek_jax.primitives import dispatch
 from cubek_jax.primitives.base import Bound
@@ -14,10 +13,13 @@ from pallas_kernels.errors import SetupError
 from pallas_kernels.support import compat, jaxprs
 from pallas_kernels.support.jaxprs import Equation, Jaxpr
 
+_HOLDERS = marking.HOLDERS | jaxprs.CALLS
+
 
 def start_kernels(jaxpr: Jaxpr) -> None:
+    found = (each for each in jaxprs.walk(jaxpr, _is_lowered_as_it_is) if Bound.among(each.params))
     # Like layers have one kernel.
-    passes = {(each.params["bound"], *jaxprs.avals(each.invars)): each for each in _passes(jaxpr)}
+    passes = {(each.params["bound"], *jaxprs.avals(each.invars)): each for each in found}
     if len(passes) < 2:
         return
     with without_collecting():
@@ -39,16 +41,9 @@ def without_collecting() -> Iterator[None]:
             gc.enable()
 
 
-def _passes(jaxpr: Jaxpr) -> Iterator[Equation]:
-    """Fusion makes other kernels of those in a marked program, and starts them itself."""
-    for equation in jaxprs.opened(jaxpr)[0].eqns:
-        if Bound.among(equation.params):
-            yield equation
-        elif equation.primitive.name in marking.HOLDERS | jaxprs.CALLS and not marking.is_worth_fusing(
-            equation.params
-        ):
-            for body in core.jaxprs_in_params(equation.params):
-                yield from _passes(body)
+def _is_lowered_as_it_is(equation: Equation) -> bool:
+    """Whether the passes inside it will be compiled. A program that is fused starts its own kernels."""
+    return equation.primitive.name in _HOLDERS and not marking.is_worth_fusing(equation.params)
 
 
 def _start(equation: Equation) -> None:

@@ -1,6 +1,6 @@
 """Reading jaxprs, in the same way on every supported JAX."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
 import jax
@@ -29,12 +29,20 @@ def callee(equation: Equation) -> Jaxpr:
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
-def walk(jaxpr: Jaxpr) -> Iterator[Equation]:
-    """Every equation, each before those of the jaxprs that it holds."""
-    for equation in opened(jaxpr)[0].eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from walk(inner)
+def walk(jaxpr: Jaxpr, enters: Callable[[Equation], bool] = lambda _: True) -> Iterator[Equation]:
+    """Yields every equation, and those of the jaxprs that it holds if `enters` says so.
+
+    A jaxpr that several equations share is visited once, or nested calls would take exponential time.
+    """
+    waiting = [opened(jaxpr)[0]]
+    seen = set(waiting)
+    while waiting:
+        for equation in waiting.pop().eqns:
+            yield equation
+            for inner in core.jaxprs_in_params(equation.params) if enters(equation) else ():
+                if inner not in seen:
+                    seen.add(inner)
+                    waiting.append(inner)
 
 
 def aval(atom: Atom) -> Aval:

@@ -326,3 +326,13 @@ def test_a_matmul_reads_a_transposed_factor_in_place(rows):
     x, w = random((512, rows), (2048, 512))
     assert not [work for work in ck.explain(ck.jit(product), x, w).works if work.op == "transpose"]
     np.testing.assert_allclose(ck.jit(product)(x, w), np.maximum(x.T @ w.T, 0), atol=1e-3)
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("jit", [jax.jit, ck.jit])
+def test_a_function_that_many_calls_share_is_looked_at_once(jit):
+    """Looking at each call would never end."""
+    function = jnp.sin
+    for _ in range(40):
+        function = jax.jit(lambda x, inner=function: inner(inner(x)))
+    assert jit(function).lower(1.0).as_text().count("stablehlo.sine") == 1
