@@ -1,5 +1,6 @@
 """Machines unlike this one: what the system says of them, their plans, and a large pool of threads."""
 
+import ctypes
 import dataclasses
 import math
 import os
@@ -13,7 +14,7 @@ import pytest
 import cubek_jax as ck
 from pallas_kernels import native
 from pallas_kernels.cpu.routines import BACKEND
-from pallas_kernels.native import system
+from pallas_kernels.native import machine_code, system, targets
 from pallas_kernels.planning import device, tuning
 from tests.checks import random
 
@@ -46,16 +47,52 @@ def test_a_quota_leaves_the_key_of_a_tuning_file_alone():
     assert tuning.device_key(limited) == tuning.device_key(dataclasses.replace(device.AVX2, cores=16))
 
 
-def test_l3_is_shared_out(tmp_path):
-    (folder := tmp_path / "index3").mkdir()
-    for name, text in {
-        "type": "Unified",
-        "level": "3",
-        "size": "32768K",
-        "shared_cpu_map": "0000000f,0000000f\n",
-    }.items():
-        (folder / name).write_text(text)
-    assert system.data_caches(tmp_path) == {3: 4 << 20}
+@pytest.fixture
+def hybrid(tmp_path):
+    """Two large cores with two threads each, and a cluster of four small ones. All share 32 MB."""
+    for cpu in range(8):
+        pair = f"{0b101 << cpu % 2:x}"
+        own = [("48K", pair), ("2048K", pair)] if cpu < 4 else [("32K", f"{1 << cpu:x}"), ("2048K", "f0")]
+        for level, (size, mask) in enumerate([*own, ("32768K", "00000000,000000ff")], 1):
+            (folder := tmp_path / f"cpu{cpu}/cache/index{level}").mkdir(parents=True)
+            for name, text in {"type": "Data", "level": level, "size": size, "shared_cpu_map": mask}.items():
+                (folder / name).write_text(f"{text}\n")
+    return tmp_path
+
+
+@pytest.mark.parametrize(
+    ("cpus", "threads", "l1", "l2"),
+    [
+        ({0, 1}, 2, 48, 2048),
+        ({0, 2}, 2, 24, 1024),
+        ({0, 1, 2, 3}, 4, 24, 1024),
+        ({0, 1, 2, 3}, 2, 48, 2048),
+        ({5}, 1, 32, 2048),
+        ({4, 5, 6, 7}, 4, 32, 512),
+        (set(range(8)), 8, 24, 512),
+    ],
+)
+def test_a_thread_plans_for_its_share_of_the_caches_where_it_may_run(hybrid, cpus, threads, l1, l2):
+    assert system.data_caches(cpus, threads, hybrid) == {1: l1 << 10, 2: l2 << 10, 3: 4 << 20}
+
+
+@pytest.mark.parametrize(
+    ("variables", "cores"),
+    [
+        ({}, 16),
+        ({"NPROC": "4"}, 4),
+        ({"NPROC": "4", "PJRT_NPROC": " 3 "}, 3),
+        ({"NPROC": "4", "PJRT_NPROC": "all"}, 4),
+        ({"NPROC": "0"}, 1),
+        ({"NPROC": "64"}, 16),
+    ],
+)
+def test_planning_counts_only_the_threads_that_xla_has(monkeypatch, variables, cores):
+    monkeypatch.setattr(os, "environ", variables)
+    monkeypatch.setattr(system, "affinity", lambda: set(range(16)))
+    monkeypatch.setattr(system, "quota", lambda: None)
+    found = targets.host.__wrapped__().device
+    assert (found.cores, found.withheld) == (cores, 16 - cores)
 
 
 @pytest.mark.parametrize(
@@ -119,3 +156,20 @@ with native.configure(target=dataclasses.replace(target, device=many)):
 
 def test_workers_that_wake_each_other_run_every_program():
     subprocess.run([sys.executable, "-c", THREADS], env=os.environ | {"NPROC": "24"}, check=True, timeout=120)
+
+
+@pytest.mark.parametrize("platform", ["linux", "darwin"])
+def test_advice_on_huge_pages_stays_inside_a_result_and_on_linux(platform):
+    asked, page = [], 2 << 20
+    record = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)(
+        lambda start, length, _: asked.append((start, length)) or 0
+    )
+    text = machine_code.source("runtime.ll").replace("internal void @advise", "void @advise")
+    code = machine_code.object_code(text.replace("@madvise", "@record"), targets.host())
+    linked = machine_code.link(
+        code, ["advise", "initialize"], record=ctypes.cast(record, ctypes.c_void_p).value
+    )
+    ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_bool)(linked["initialize"])(platform == "linux")
+    for start, length in [(page + 64, 3 * page), (page + 64, page), (8 * page, page)]:
+        ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_size_t)(linked["advise"])(start, length)
+    assert asked == ([(2 * page, 2 * page), (8 * page, page)] if platform == "linux" else [])

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Sequence
@@ -148,7 +149,9 @@ def _launch(runtime: bytes) -> int:
     from pallas_kernels.native import machine_code
 
     functions = machine_code.link(zlib.decompress(runtime), ["launch", "initialize"])
-    if status := ctypes.CFUNCTYPE(ctypes.c_int)(functions["initialize"])():
+    if status := ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_bool)(functions["initialize"])(
+        sys.platform == "linux"
+    ):
         raise OSError(status, "cannot create the thread-local key for kernel scratch")
     return functions["launch"]
 

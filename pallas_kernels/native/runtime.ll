@@ -27,6 +27,7 @@
 %Job = type { i64, i64, i64, ptr, ptr, ptr, i64, i64, i64, i64, ptr, [0 x %Range] }
 
 @scratch_key = internal global i64 0
+@is_linux = internal global i1 false
 @no_memory = private constant [33 x i8] c"no memory for a kernel's scratch\00"
 ; The element size of each XLA_FFI_DataType up to BF16.
 @element_bytes = private constant [17 x i8] c"\00\01\01\02\04\08\01\02\04\08\02\04\08\00\00\08\02"
@@ -43,7 +44,8 @@ declare i32 @pthread_setspecific(i64, ptr)
 declare i64 @llvm.smin.i64(i64, i64)
 declare i64 @llvm.smax.i64(i64, i64)
 
-define i32 @initialize() nounwind {
+define i32 @initialize(i1 zeroext %linux) nounwind {
+  store i1 %linux, ptr @is_linux
   %status = call i32 @pthread_key_create(ptr @scratch_key, ptr @free)
   ret i32 %status
 }
@@ -324,19 +326,21 @@ exit:
   ret i64 %bytes
 }
 
-; Asks Linux for huge pages (advice 14) under a result of 512 KB or more, as NumPy does for its large arrays.
-; XLA maps its temporary buffer afresh for each call, and faulting that in 4 KB at a time can take half of a
-; training step. The results lie side by side in it, so the advice covers the huge pages that two of them share.
+; Asks Linux for huge pages (advice 14) under a result, as NumPy does for its large arrays. XLA maps its
+; temporary buffer afresh for each call, and faulting that in 4 KB at a time is slow. The advice covers only the
+; 2 MB pages that lie wholly inside the result.
 define internal void @advise(ptr %data, i64 %bytes) nounwind {
 entry:
-  %large = icmp uge i64 %bytes, 524288
-  br i1 %large, label %ask, label %exit
-ask:
   %start = ptrtoint ptr %data to i64
   %end = add i64 %start, %bytes
-  %end.up = add i64 %end, 2097151
-  %first = and i64 %start, -2097152
-  %last = and i64 %end.up, -2097152
+  %start.up = add i64 %start, 2097151
+  %first = and i64 %start.up, -2097152
+  %last = and i64 %end, -2097152
+  %any = icmp ult i64 %first, %last
+  %linux = load i1, ptr @is_linux
+  %wanted = and i1 %any, %linux
+  br i1 %wanted, label %ask, label %exit
+ask:
   %pages = inttoptr i64 %first to ptr
   %length = sub i64 %last, %first
   call i32 @madvise(ptr %pages, i64 %length, i32 14)

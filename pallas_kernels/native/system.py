@@ -5,14 +5,24 @@ import math
 import os
 import pathlib
 import re
+from collections.abc import Iterator, Set
 
 _CPUINFO = pathlib.Path("/proc/cpuinfo")
-_CACHES = pathlib.Path("/sys/devices/system/cpu/cpu0/cache")
+_CPUS = pathlib.Path("/sys/devices/system/cpu")
 _CGROUPS, _OWN_CGROUPS = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/self/cgroup")
 
 
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def affinity() -> set[int]:
+    """The logical CPUs that this process may run on."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def pool_size() -> int | None:
+    """The threads that XLA's pool is told to have, read as by its `DefaultThreadPoolSize`."""
+    for name in ("PJRT_NPROC", "NPROC"):
+        with contextlib.suppress(KeyError, ValueError):
+            return max(int(os.environ[name]), 1)
+    return None
 
 
 def quota(root: pathlib.Path = _CGROUPS, own: pathlib.Path = _OWN_CGROUPS) -> int | None:
@@ -41,16 +51,27 @@ def arm_features(cpuinfo: pathlib.Path = _CPUINFO) -> frozenset[str]:
     return frozenset()
 
 
-def data_caches(folder: pathlib.Path = _CACHES) -> dict[int, int]:
-    """Bytes by level, and beyond L2 one core's share. A virtual machine may list 0, or leave a file out."""
-    sizes = {}
+def data_caches(cpus: Set[int], threads: int, root: pathlib.Path = _CPUS) -> dict[int, int]:
+    """The bytes at each level that each of `threads` can count on, on whichever of `cpus` it runs.
+
+    Our own threads share an L1 or an L2, if they are too many to have a core each. Beyond that, so does
+    whatever else the machine runs.
+    """
+    shares: dict[int, int] = {}
+    for cpu in cpus:
+        for level, size, sharers in _caches(root / f"cpu{cpu}" / "cache"):
+            ours = math.ceil(len(sharers & cpus) * threads / len(cpus))
+            share = size // max(ours if level <= 2 else len(sharers), 1)
+            shares[level] = min(share, shares.get(level, share))
+    return shares
+
+
+def _caches(folder: pathlib.Path) -> Iterator[tuple[int, int, set[int]]]:
+    """The level, bytes and CPUs of each data cache. A virtual machine may list 0, or leave a file out."""
     for cache in folder.glob("index*"):
         with contextlib.suppress(OSError, ValueError):
-            kind, level, size = ((cache / name).read_text().strip() for name in ("type", "level", "size"))
+            names = "type", "level", "size", "shared_cpu_map"
+            kind, level, size, mask = ((cache / name).read_text().strip() for name in names)
             if kind != "Instruction" and (kibibytes := int(size.removesuffix("K"))) > 0:
-                sizes[int(level)] = (kibibytes << 10) // (_sharers(cache) if int(level) > 2 else 1)
-    return sizes
-
-
-def _sharers(cache: pathlib.Path) -> int:
-    return max(int((cache / "shared_cpu_map").read_text().replace(",", ""), 16).bit_count(), 1)
+                bits = f"{int(mask.replace(',', ''), 16):b}"[::-1]
+                yield int(level), kibibytes << 10, {cpu for cpu, bit in enumerate(bits) if bit == "1"}

@@ -185,9 +185,8 @@ def host() -> Target:
         features = {}
     triple = llvm.get_process_triple()
     listed = system.arm_features() if _architecture(triple) in _ARM else ()
-    found, caches = detect(triple, llvm.get_host_cpu_name(), features, listed), system.data_caches()
-    listed_cores = system.cores()
-    cores = min(listed_cores, system.quota() or listed_cores)
-    sizes = {f"l{level}": caches[level] for level in (1, 2, 3) if level in caches}
-    sized = dataclasses.replace(found.device, **sizes, cores=cores, withheld=listed_cores - cores)  # type: ignore[arg-type]
+    found, cpus = detect(triple, llvm.get_host_cpu_name(), features, listed), system.affinity()
+    cores = min(filter(None, [len(cpus), system.quota(), system.pool_size()]))
+    sizes = {f"l{level}": size for level, size in system.data_caches(cpus, cores).items() if level <= 3}
+    sized = dataclasses.replace(found.device, **sizes, cores=cores, withheld=len(cpus) - cores)  # type: ignore[arg-type]
     return dataclasses.replace(found, device=sized)

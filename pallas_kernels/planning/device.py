@@ -29,7 +29,7 @@ class Cpu:
     multipliers: int = 2  # The multiply-adds of whole vectors that a core starts in a cycle.
     l3: int = 4 << 20
     l3_bytes_per_cycle: int = 8  # That a core streams from there, while its neighbours do too.
-    withheld: int = 0  # Further cores that the process may run on, but that a quota leaves it no time for.
+    withheld: int = 0  # Further cores that the process may run on, but has no time or no thread for.
 
     @property
     def cache(self) -> int:

@@ -97,7 +97,10 @@ def test_a_mac_on_which_llvm_finds_nothing(monkeypatch, failure):
     monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: "apple-m2")
     monkeypatch.setattr(llvm, "get_host_cpu_features", features)
     found = targets.host.__wrapped__().device
-    assert (found.dots, tuning.device_key(found)) == (BYTE_DOTS, f"apple-m2 neon {system.cores()} cores")
+    assert (found.dots, tuning.device_key(found)) == (
+        BYTE_DOTS,
+        f"apple-m2 neon {len(system.affinity())} cores",
+    )
 
 
 def test_arm_features_are_those_of_every_core(tmp_path):
@@ -118,12 +121,13 @@ def test_cache_sizes(tmp_path, size, expected):
         (None, None, "8192K"),
     ]
     for index, texts in enumerate(caches):
-        (folder := tmp_path / f"index{index}").mkdir()
+        (folder := tmp_path / f"cpu0/cache/index{index}").mkdir(parents=True)
+        (folder / "shared_cpu_map").write_text("1")
         for name, text in zip(("type", "level", "size"), texts, strict=True):
             if text is not None:
                 (folder / name).write_text(text)
-    assert system.data_caches(tmp_path) == {1: 48 << 10} | ({2: expected} if expected else {})
-    assert system.data_caches(tmp_path / "missing") == {}
+    assert system.data_caches({0}, 1, tmp_path) == {1: 48 << 10} | ({2: expected} if expected else {})
+    assert system.data_caches({0}, 1, tmp_path / "missing") == {}
 
 
 @pytest.mark.parametrize(
