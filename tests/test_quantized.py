@@ -163,6 +163,26 @@ def check_a_few_rows(seed):
         check_quantized(x, q, *[bias][: seed % 3], transpose_b=is_out_in)
 
 
+@pytest.mark.parametrize(
+    ("is_out_in", "axis", "kind", "rows"),
+    [(False, 0, "int8", 1), (False, 1, "int4", 2), (True, 0, "int2", 3), (True, 1, "int8", 6)],
+)
+def test_a_few_rows_keep_the_range_of_the_floats(is_out_in, axis, kind, rows, prefer):
+    prefer("streaming")
+    x, w = random((rows, 300), (300, 300))
+    x, w = 1 + abs(x) / 8, np.sign(w) + w / 64
+    spoiled = np.where(np.arange(300) == 7, np.inf, x)
+    product = jax.jit(functools.partial(ck.matmul, transpose_b=is_out_in))
+    for rows, size in [(x, 1e35), (x * 1e35, 1), (x * 1e-20, 4e-18), (x * 1e30, 1e-30), (spoiled, 1)]:
+        q = ck.quantize(np.float32(abs(w) * size if size < 1 else w * size), kind, block_size=32, axis=axis)
+        assert ck.explain(product, rows, q)[0].routine == "streaming"
+        floats = np.float64(np.asarray(q)).T if is_out_in else np.float64(np.asarray(q))
+        with native.configure(checked=True), np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(
+                product(rows, q), rows @ floats, 0, 1e-5 * (x @ abs(floats)).max() * rows.min()
+            )
+
+
 @pytest.mark.parametrize("is_out_in", [False, True])
 def test_a_long_sum_of_codes_stays_accurate(is_out_in, prefer):
     prefer("streaming")

@@ -23,6 +23,7 @@ from cubek_jax.programs.forwarding import ForwardingTrace, Parameters
 from cubek_jax.programs.lax_rules import RULES, Rule
 from pallas_kernels.support import compat, jaxprs
 from pallas_kernels.support.jaxprs import Aval, Jaxpr
+from pallas_kernels.support.parameters import unknown
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
@@ -121,6 +122,8 @@ class _Replacing(ForwardingTrace):
         if not (rule := cls.rule(primitive, result, avals, parameters)):
             return primitive.bind(*operands, **parameters)
         try:
+            if name := unknown(primitive.name, parameters):
+                raise lax_rules.NotCovered(f"the kernels do not know its {name}")
             return _replaced(primitive, rule, result, operands, parameters)
         except lax_rules.NotCovered as reason:
             with lax_rules.leaving(str(reason)):

@@ -18,6 +18,7 @@ from cubek_jax.programs import accelerate, lookahead, marking
 from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.support import compat, jaxprs
 from pallas_kernels.support.jaxprs import Aval, Jaxpr
+from pallas_kernels.support.parameters import unknown
 
 Function = Callable[..., object]
 
@@ -91,6 +92,8 @@ def _lower(
     lowering: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any
 ) -> Sequence[ir.Value] | None:
     """None leaves the program to JAX's own rule."""
+    if unknown("jit", parameters):
+        return None
     if fused.is_marked(parameters) and not compat.is_only_for_cpu(lowering):
         # Only our mark made it a call.
         as_it_was = functools.partial(jax.core.eval_jaxpr, *jaxprs.opened(parameters["jaxpr"]))
@@ -120,11 +123,11 @@ def _accelerated(jaxpr: Jaxpr, algorithm: str, *arguments: jax.Array) -> Sequenc
 
 @compat.own_settings()
 def _fused(jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, *arguments: jax.Array) -> Sequence[jax.Array]:
-    from cubek_jax.programs.fusion import absorbing, capturing, kernels, reading, running
+    from cubek_jax.programs.fusion import absorbing, capturing, kernels, reading, running, widening
 
     # The program may have been traced, as a whole or in part, under another setting than the present one.
     with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)):
-        absorbing.absorb(graph := reading.read(jaxpr, algorithm))
+        absorbing.absorb(graph := widening.widened(reading.read(jaxpr, algorithm)))
         capturing.precompute(graph)
         shapes = jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars)
         return running.run(graph, kernels.kernels(graph), launch, arguments, shapes)

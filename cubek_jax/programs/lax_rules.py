@@ -210,7 +210,6 @@ def dot(
     result: Aval, parameters: Parameters, lhs: jax.Array, rhs: jax.Array, xla_slot: Slot | None = None
 ) -> jax.Array:
     _require_numbers([lhs, rhs], result, parameters["precision"])
-    _require(parameters.get("reduction_order") is None, "the kernels choose their own order of summation")
     summed, batch = parameters["dimension_numbers"]
     # The sum may run in any order, so it takes the one in which the larger operand is stored.
     order = np.argsort(summed[lhs.size < rhs.size])

@@ -19,16 +19,25 @@ def _integer_pow(x: jax.Array, *, y: int) -> jax.Array:
     return root * root * x if y % 2 else root * root
 
 
+def _fmuladd(*operands: jax.Array) -> jax.Array:
+    """A half type is rounded once."""
+    x, y, addend = (each.astype(jnp.promote_types(each.dtype, np.float32)) for each in operands)
+    return (x * y + addend).astype(operands[0].dtype)
+
+
 def _sign(x: jax.Array) -> jax.Array:
     one = jnp.ones_like(x)
-    return jnp.where(x > 0, one, jnp.where(x < 0, -one, x))
+    return jnp.where(x > 0, one, jnp.where(x < 0, -one, x * 0))
 
 
 def _round(x: jax.Array, *, rounding_method: lax.RoundingMethod) -> jax.Array:
-    below = jnp.floor(x)
-    is_odd = jnp.floor(below / 2) * 2 != below
-    tie_goes_up = is_odd if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN else x > 0
-    return jnp.where((x - below > 0.5) | ((x - below == 0.5) & tie_goes_up), below + 1, below)
+    """It rounds the magnitude, whose fraction is exact."""
+    size = abs(x)
+    below = jnp.floor(size)
+    goes_up = size - below >= 0.5
+    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
+        goes_up &= (size - below > 0.5) | (jnp.floor(below / 2) * 2 != below)
+    return transcendentals.with_sign_of(x, jnp.where(goes_up, below + 1, below))
 
 
 def _unsigned(x: jax.Array) -> jax.Array:
@@ -74,7 +83,7 @@ RULES: dict[str, Callable[..., jax.Array | list[jax.Array]]] = {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "integer_pow": _integer_pow,
     "is_finite": lambda x: abs(x) < np.inf,
-    "fmuladd": lambda x, y, addend: x * y + addend,
+    "fmuladd": _fmuladd,
     "nextafter": _nextafter,
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "polynomial": lambda x, *coefficients, **_: transcendentals.polynomial(x, coefficients),

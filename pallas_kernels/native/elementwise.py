@@ -92,17 +92,51 @@ def _shift(opcode: str) -> Rule:
 
 
 def _extreme(name: str) -> Rule:
-    """Maximum or minimum. A NaN on either side wins; `llvm.maximum` would also order zeros, at a cost."""
+    """Maximum or minimum. A NaN on either side wins, and -0 is less than 0."""
 
     def rule(builder: Builder, dtype: np.dtype, x: Vec, y: Vec) -> Vec:
         if not is_float(dtype):
             return builder.intrinsic(("s" if dtype.kind == "i" else "u") + name, x, y)
-        if x.is_constant:  # LLVM drops the test for a NaN in a constant `y`.
-            x, y = y, x
-        chosen = builder.select(builder.binary("fcmp ogt" if name == "max" else "fcmp olt", y, x), y, x)
-        return builder.select(builder.binary("fcmp uno", y, y), y, chosen)
+        if name == "max" and y == filled(0, dtype, y.width):  # A ReLU. LLVM's has one more instruction.
+            return builder.select(builder.binary("fcmp ugt", x, y), x, y)
+        return builder.intrinsic(name + "imum", x, y)
 
     return rule
+
+
+def _multiply(builder: Builder, dtype: np.dtype, x: Vec, y: Vec) -> Vec:
+    if not is_float(dtype):
+        return builder.binary("mul", x, y)
+    product = builder.binary("fmul", x, y)
+    builder.factors[product] = x, y
+    return product
+
+
+def _add(opcode: str) -> Rule:
+    """Addition or subtraction. It becomes an FMA with the first of its operands that is a product.
+
+    LLVM would decide that by whatever else reads the product, and so differently in each kernel.
+    """
+
+    def rule(builder: Builder, dtype: np.dtype, x: Vec, y: Vec) -> Vec:
+        if not is_float(dtype):
+            return builder.binary(opcode, x, y)
+
+        def signed(term: Vec) -> Vec:
+            return _negate(builder, dtype, term) if opcode == "sub" else term
+
+        if factors := builder.factors.get(x):
+            return builder.intrinsic("fmuladd", *factors, signed(y))
+        if factors := builder.factors.get(y):
+            return builder.intrinsic("fmuladd", signed(factors[0]), factors[1], x)
+        return builder.binary("f" + opcode, x, y)
+
+    return rule
+
+
+def rounded(builder: Builder, x: Vec) -> Vec:
+    """The same value under another name, so that no FMA takes its factors. It takes no instruction."""
+    return builder.cast("bitcast", x, x.element) if x in builder.factors else x
 
 
 def _negate(builder: Builder, dtype: np.dtype, x: Vec) -> Vec:
@@ -124,7 +158,16 @@ def _count_leading_zeros(builder: Builder, dtype: np.dtype, x: Vec) -> Vec:
 
 
 def _from_library(name: str) -> Rule:
-    return lambda builder, dtype, *operands: library.call(builder, name, *operands)
+    return lambda builder, dtype, *operands: library.call(
+        builder, name, *(_flushed(builder, dtype, x) for x in operands)
+    )
+
+
+def _flushed(builder: Builder, dtype: np.dtype, x: Vec) -> Vec:
+    """Zero for a subnormal. The C library would tell one by its bits, and then multiply it as a zero."""
+    zero, least = (filled(value, dtype, x.width) for value in (0, np.finfo(dtype).tiny))
+    is_subnormal = builder.binary("fcmp olt", builder.intrinsic("fabs", x), least)
+    return builder.select(is_subnormal, builder.intrinsic("copysign", zero, x), x)
 
 
 def bitcast(builder: Builder, x: Vec, target: np.dtype, width: int) -> Vec:
@@ -132,12 +175,12 @@ def bitcast(builder: Builder, x: Vec, target: np.dtype, width: int) -> Vec:
     return builder.pure(f"bitcast {x} to {vector_type(element, width)}", element, width)
 
 
-# `contract` lets a multiply and the add that takes it become one FMA. No other fast-math flag is set.
+# No fast-math flag is set, so an expression has the same bits in every kernel.
 RULES: dict[str, Rule] = {
-    "add": _by_kind("fadd contract", "add"),
-    "add_any": _by_kind("fadd contract", "add"),
-    "sub": _by_kind("fsub contract", "sub"),
-    "mul": _by_kind("fmul contract", "mul"),
+    "add": _add("add"),
+    "add_any": _add("add"),
+    "sub": _add("sub"),
+    "mul": _multiply,
     "div": _divide("div"),
     "rem": _divide("rem"),
     "max": _extreme("max"),

@@ -55,13 +55,14 @@ class Builder:
     """The body of a function.
 
     `lanes` is the number of elements in each full vector. `has_f16_instructions` is whether `target` converts
-    f16 by itself.
+    f16 by itself. `factors` has those of each product of floats.
     """
 
     def __init__(self, lanes: int, target: Target, has_f16_instructions: bool) -> None:
         self.lanes, self.target, self.has_f16_instructions = lanes, target, has_f16_instructions
         self.lines: list[str] = ["entry:"]
         self.globals: dict[str, str] = {}
+        self.factors: dict[Vec, tuple[Vec, Vec]] = {}
         self._block = "entry"
         self._ids = itertools.count()
         self._known: dict[Hashable, Vec] = {}

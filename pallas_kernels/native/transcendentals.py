@@ -30,6 +30,13 @@ def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, np.int64 if _is_double(x) else np.int32)
 
 
+def with_sign_of(x: jax.Array, size: jax.Array) -> jax.Array:
+    """`size`, which is not negative, with the sign of `x`, be that a zero."""
+    bits = np.dtype(f"i{x.dtype.itemsize}")
+    sign = lax.bitcast_convert_type(x, bits) & np.iinfo(bits).min
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(size, bits) | sign, x.dtype)
+
+
 def polynomial(x: jax.Array, coefficients: Sequence[float | jax.Array]) -> jax.Array:
     """The constant term comes first."""
     total = coefficients[-1]
@@ -85,12 +92,12 @@ def _small_expm1(x: jax.Array) -> jax.Array:
 
 
 def expm1(x: jax.Array) -> jax.Array:
-    return jnp.where(x > _ONE_IS_LOST, exp(x), _small_expm1(x))
+    return jnp.where(x > _ONE_IS_LOST, exp(x), jnp.where(x == 0, x, _small_expm1(x)))
 
 
 def tanh(x: jax.Array) -> jax.Array:
     grown = _small_expm1(2 * jnp.minimum(abs(x), _ONE_IS_LOST // 2))
-    return jnp.where(x < 0, -grown, grown) / (grown + 2)
+    return with_sign_of(x, grown) / (grown + 2)
 
 
 def logistic(x: jax.Array) -> jax.Array:
@@ -159,7 +166,7 @@ def erf_inv(x: jax.Array) -> jax.Array:
         newton = excess * exp(root * root) * (math.sqrt(math.pi) / 2)
         root -= newton / (1 + root * newton)
     root = jnp.where(size == 1, np.inf, root)
-    return jnp.where(x < 0, -root, root)
+    return with_sign_of(x, root)
 
 
 def digamma(x: jax.Array) -> jax.Array:
@@ -177,7 +184,7 @@ def digamma(x: jax.Array) -> jax.Array:
 
 
 def _rule(function: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
-    """Half types are computed in f32. The primitive's `accuracy` parameter is not needed."""
+    """Half types are computed in f32. An equation that asks for an `accuracy` is left to XLA."""
     return lambda x, **_: function(x.astype(jnp.promote_types(x.dtype, np.float32))).astype(x.dtype)
 
 

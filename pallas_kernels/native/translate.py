@@ -134,6 +134,13 @@ def _elementwise(context: Context, equation: Equation, *operands: Value) -> Valu
     return dataclasses.replace(result, affine=known)
 
 
+@_rule("optimization_barrier")
+def _barrier(context: Context, equation: Equation, *operands: Value) -> list[Value]:
+    """A product is rounded here, and not contracted with an addition that follows."""
+    rounded = functools.partial(elementwise.rounded, context.builder)
+    return [dataclasses.replace(x, parts=list(map(rounded, x.parts)), add_to=None) for x in operands]
+
+
 @_rule("convert_element_type")
 def _convert(context: Context, equation: Equation, x: Value) -> Value:
     return _converted(context.builder, x, _result(equation)[0])

@@ -171,11 +171,15 @@ class Epilogue:
 
     def lacking(self, backend: str, takes: Callable[[Step], bool]) -> str | None:
         """The first primitive that the backend's kernels do not evaluate. `takes` checks its dtypes."""
-        steps = self.program.steps
-        return next(
-            (step.name for step in steps if not (backend in PRIMITIVES.get(step.name, ()) and takes(step))),
-            None,
-        )
+
+        def is_evaluated(step: Step) -> bool:
+            return (
+                backend in PRIMITIVES.get(step.name, ())
+                and jaxprs.is_understood(step.equation)
+                and takes(step)
+            )
+
+        return next((step.name for step in self.program.steps if not is_evaluated(step)), None)
 
     def is_linear_in(self, argument: str) -> bool:
         """True only where the steps show it."""

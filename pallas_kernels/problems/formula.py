@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 # The other primitives take a scalar beside arrays.
 _TAKE_ONE_SHAPE = frozenset({"add_any", "select_n", "clamp", "fma", "fmuladd", "polynomial"})
+_NEVER_PRODUCTS = frozenset({"add", "add_any", "sub", "max", "min", "select_n", "convert_element_type"})
 # In vector instructions, roughly, where that is not 1. A division counts as the time that it takes.
 _WORK = {
     **dict.fromkeys(("div", "sqrt", "rem", "round", "reduce_precision", "nextafter"), 8),
@@ -52,6 +53,11 @@ class Operation(NamedTuple):
     def work(self) -> int:
         return _WORK.get(self.name, 1)
 
+    @property
+    def may_contract(self) -> bool:
+        """Whether its last instruction may be a multiplication, which an addition could then swallow."""
+        return self.name not in _NEVER_PRODUCTS
+
     def __call__(self, operands: Sequence[ArrayLike], shape: tuple[int, ...]) -> jax.Array:
         """Each operand is a scalar, or has the rank of `shape`."""
         takes_scalars = self.name not in _TAKE_ONE_SHAPE and any(np.ndim(operand) for operand in operands)
@@ -68,10 +74,15 @@ def broadcast(array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Formula:
-    """A straight line of steps. Values are numbered: first the arguments, and then each step's result."""
+    """A straight line of steps. Values are numbered: first the arguments, and then each step's result.
+
+    An addition is contracted with a product that it reads, unless that is one of the `rounded` values. Those
+    are the ones that anything else reads too, here or in another kernel, and must have the same bits there.
+    """
 
     steps: tuple[tuple[Operation, tuple[int | Scalar, ...]], ...]
     results: tuple[int, ...]
+    rounded: tuple[int, ...] = ()
 
     @property
     def work(self) -> int:
@@ -79,8 +90,14 @@ class Formula:
 
     def __call__(self, arguments: Sequence[jax.Array], shape: tuple[int, ...]) -> list[jax.Array]:
         """The results, of `shape`, to which the arguments broadcast."""
-        values = list(arguments)
+        values: list[jax.Array] = []
+
+        def add(value: jax.Array) -> None:
+            values.append(lax.optimization_barrier(value) if len(values) in self.rounded else value)
+
+        for argument in arguments:
+            add(argument)
         for operation, sources in self.steps:
             operands = [values[source] if isinstance(source, int) else source.value for source in sources]
-            values.append(operation(operands, shape))
+            add(operation(operands, shape))
         return [broadcast(values[result], shape) for result in self.results]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -88,6 +89,8 @@ def fold(kind: Kind, array: jax.Array, axes: Sequence[int]) -> list[jax.Array]:
     """A whole array's fold, in lax."""
     if kind != "moments":
         return [getattr(lax, f"reduce_{kind}")(array, axes)]
-    pivot = jnp.mean(array, axes, keepdims=True)
+    population = math.prod(array.shape[axis] for axis in axes)
+    share = 0.5 ** population.bit_length()  # So that the sum cannot overflow.
+    pivot = (array * share).sum(axes, keepdims=True) / (population * share)
     deviations = array - pivot
     return [pivot.squeeze(axes), deviations.sum(axes), jnp.square(deviations).sum(axes)]

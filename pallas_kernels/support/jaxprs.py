@@ -7,6 +7,8 @@ import jax
 from jax.extend import core
 from jax.typing import ArrayLike
 
+from pallas_kernels.support import parameters
+
 Aval = jax.core.ShapedArray
 Atom = core.Var | core.Literal
 Equation = core.JaxprEqn
@@ -22,6 +24,11 @@ CALLS = PLAIN_CALLS | CUSTOM_DERIVATIVE_CALLS
 def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, list[ArrayLike]]:
     """A jaxpr and its constants. Before 0.11 closed and open jaxprs are two classes."""
     return cast(core.Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), list(getattr(jaxpr, "consts", ()))
+
+
+def is_understood(equation: Equation) -> bool:
+    """Whether a rule for its primitive knows all of its parameters."""
+    return not parameters.unknown(equation.primitive.name, equation.params)
 
 
 def callee(equation: Equation) -> Jaxpr:

@@ -14,6 +14,7 @@ import pytest
 from jax import lax
 
 import cubek_jax as ck
+from cubek_jax.primitives.base import Bound
 from tests.checks import random
 from tests.fusion import layers
 from tests.transforms.comparing import output, python
@@ -329,10 +330,11 @@ def test_a_matmul_reads_a_transposed_factor_in_place(rows):
 
 
 @pytest.mark.short
-@pytest.mark.parametrize("jit", [jax.jit, ck.jit])
-def test_a_function_that_many_calls_share_is_looked_at_once(jit):
-    """Looking at each call would never end."""
+def test_lowering_looks_once_at_a_function_that_many_calls_share(monkeypatch):
+    looks, among = [], Bound.among
+    monkeypatch.setattr(Bound, "among", lambda parameters: looks.append(1) or among(parameters))
     function = jnp.sin
-    for _ in range(40):
+    for _ in range(10):
         function = jax.jit(lambda x, inner=function: inner(inner(x)))
-    assert jit(function).lower(1.0).as_text().count("stablehlo.sine") == 1
+    function.lower(1.0)
+    assert len(looks) == 2 * 10

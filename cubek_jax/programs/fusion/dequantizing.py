@@ -82,7 +82,9 @@ def rewritten(
 ) -> tuple[Jaxpr, list[View]] | None:
     """What computes the equation from codes, and its operands."""
     rule = _product if Bound.among(equation.params) else _RULES.get(equation.primitive.name)
-    if not (rule and any(view.node in origins for view in operands)) or compat.is_annotated(equation):
+    if not (rule and any(view.node in origins for view in operands)):
+        return None
+    if compat.is_annotated(equation) or not jaxprs.is_understood(equation):
         return None
 
     def function(*arrays: jax.Array | Codes) -> Sequence[jax.Array]:
@@ -162,8 +164,10 @@ def _product(equation: Equation, *leaves: Operand) -> list[jax.Array]:
 def _convert(equation: Equation, x: _Weights) -> list[jax.Array]:
     dtype, turned = jaxprs.aval(equation.outvars[0]).dtype, x.as_it_lies()
     stored = turned.stored
+    if dtype not in dtypes.FLOATS:
+        raise NotCovered("no kernel unpacks to that dtype")
     is_widened = jnp.promote_types(stored.dtype, dtype) == dtype
-    if dtype not in dtypes.FLOATS or not (is_widened or stored.dtype == np.float32):
+    if not (is_widened or stored.dtype == np.float32):
         raise NotCovered("it would round twice")
     return [_Turned(stored if is_widened else _as_type(stored, dtype), turned.axes, dtype).floats()]
 

@@ -120,15 +120,15 @@ class Node:
         return math.prod(self.shape)
 
     @property
+    def name(self) -> str:
+        """That of a map's primitive."""
+        return self.op.operation.name if isinstance(self.op, Map) else ""
+
+    @property
     def anchor(self) -> "Node | None":
         """The anchor whose main result it is."""
         is_result = self.op == Pick(0) and isinstance(self.operands[0].op, Anchor)
         return self.operands[0] if is_result else None
-
-    @property
-    def is_extreme(self) -> bool:
-        """Whether it folds to a maximum or a minimum."""
-        return isinstance(self.op, Fold) and self.op.kind in ("max", "min")
 
     def __hash__(self) -> int:
         """Sets of nodes then have one order in every process, and so have the kernels."""

@@ -16,7 +16,7 @@ from cubek_jax.programs.fusion.graph import (
     Readers,
 )
 from cubek_jax.programs.fusion.grouping import Group, Leaf
-from pallas_kernels.problems import Fused, Problem, Sweep
+from pallas_kernels.problems import Fused, Problem, Sweep, dtypes
 from pallas_kernels.problems.formula import Formula, Scalar
 from pallas_kernels.problems.spread import Spread
 from pallas_kernels.problems.sweep import Sink, Term
@@ -50,9 +50,26 @@ def kernels(graph: Graph) -> list[Kernel]:
     writer = _Writer(readers, inlined, _read_from_memory(readers, inlined, groups))
     return [
         writer.anchored(group.anchor, group.members) if group.anchor else writer.alone(group.members)
-        for group in groups
-        if group.anchor or _beats_xla(group.members, writer.read_from_memory)
+        for group in _ours(groups, inlined, writer.read_from_memory)
     ]
+
+
+def _ours(
+    groups: Sequence[Group], inlined: Collection[Node], read_from_memory: Collection[Node]
+) -> list[Group]:
+    """Those that gain, and any that computes a float which they do too. XLA would give that other bits."""
+
+    def computed(group: Group) -> set[Node]:
+        heads = [node for node in group.anchor.operands if node in inlined] if group.anchor else []
+        steps, _ = grouping.expanded([*heads, *group.members], inlined)
+        return {node for node in steps if dtypes.is_float(node.dtype)}
+
+    others = {group: computed(group) for group in groups}
+    joining = [group for group in groups if group.anchor or _beats_xla(group.members, read_from_memory)]
+    while joining:
+        ours = set[Node]().union(*map(others.pop, joining))
+        joining = [group for group, nodes in others.items() if not nodes.isdisjoint(ours)]
+    return [group for group in groups if group not in others]
 
 
 def _beats_xla(members: Sequence[Node], read_from_memory: Collection[Node]) -> bool:
@@ -131,7 +148,10 @@ class _Writer(NamedTuple):
 
         lines = [(op.operation, tuple(map(source, storing.spread_operands(node)))) for node, op in maps]
         swept = [root.operands[0] if isinstance(root.op, Fold) else root for root in roots]
-        formula = Formula(tuple(lines), tuple(numbers[node, Spread.whole(node.size)] for node in swept))
+        results = tuple(numbers[node, Spread.whole(node.size)] for node in swept)
+        shared = [numbers[node, Spread.whole(node.size)] for node, op in maps if self._is_rounded(node, op)]
+        # An anchor's sums come straight from its registers.
+        formula = Formula(tuple(lines), results, (*range(len(first)), *shared))
         sinks = [
             Sink(root.op.kind, node.dtype, root.op.spread)
             if isinstance(root.op, Fold)
@@ -140,6 +160,11 @@ class _Writer(NamedTuple):
         ]
         sweep = Sweep(formula, tuple(Term(node.dtype, spread) for node, spread in terms), tuple(sinks))
         return sweep, [node for node, _ in terms]
+
+    def _is_rounded(self, node: Node, op: Map) -> bool:
+        """Whether it might be contracted for one reader, while another or its stored copy has it rounded."""
+        may_contract = op.operation.may_contract and node.dtype in dtypes.FLOATS[:2]
+        return may_contract and (node not in self.inlined or len(self.readers[node]) > 1)
 
     def _results(self, sweep: Sweep, roots: Sequence[Node]) -> Iterator[tuple[str, Node]]:
         for i, (sink, root) in enumerate(zip(sweep.sinks, roots, strict=True)):

@@ -14,7 +14,7 @@ from cubek_jax.primitives import dispatch, fused, quantized
 from cubek_jax.primitives.base import Bound
 from cubek_jax.primitives.product import ProductPass
 from cubek_jax.programs import gains, lax_rules, marking, planes
-from cubek_jax.programs.fusion import arithmetic, dequantizing, views
+from cubek_jax.programs.fusion import arithmetic, dequantizing, moments, views
 from cubek_jax.programs.fusion.graph import (
     SEVERAL,
     Anchor,
@@ -105,7 +105,7 @@ def _is_plain(aval: object) -> bool:
 
 
 def _rule_for(equation: Equation) -> Rule | None:
-    if compat.is_annotated(equation):
+    if compat.is_annotated(equation) or not jaxprs.is_understood(equation):
         return None
     if equation.primitive.name in jaxprs.CALLS:
         return _call
@@ -231,8 +231,7 @@ def _converted(reader: _Reader, x: View, dtype: np.dtype) -> View:
     if (value := arithmetic.constant_of(x)) is not None and dtypes.is_float(dtype):
         with np.errstate(over="ignore"):
             return View(reader.constant(value, dtype), x.axes)
-    parameters = ("new_dtype", dtype), ("weak_type", False), ("sharding", None)
-    return arithmetic.mapped(reader, Operation(lax.convert_element_type_p, parameters), [x], dtype)
+    return arithmetic.mapped(reader, arithmetic.conversion(dtype), [x], dtype)
 
 
 @_rule("pow")
@@ -246,7 +245,7 @@ def _power(reader: _Reader, equation: Equation, x: View, y: View) -> list[View]:
 
 @_rule("eq")
 def _equal(reader: _Reader, equation: Equation, x: View, y: View) -> list[View]:
-    """The derivative of `max(x, y)` asks if it equals `x`. As `x >= y`, that holds however `x` is rounded."""
+    """The derivative of `max(x, y)` asks if it equals `x`. As `x >= y`, that needs no maximum."""
     (equal,) = _elementwise(reader, equation, x, y)
     node = equal.node
     assert isinstance(node.op, Map)
@@ -271,8 +270,11 @@ def _reduce(reader: _Reader, equation: Equation, x: View) -> list[View] | None:
 
 def _folded(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: np.dtype) -> View:
     """A half type is summed in f32, and rounded once."""
-    wide = _converted(reader, x, dtypes.accumulator(x.node.dtype)) if kind == "sum" else x
-    return _converted(reader, arithmetic.folded(reader, kind, wide, axes), dtype)
+    if kind != "sum":
+        folding = functools.partial(arithmetic.fold, reader, kind)
+    else:
+        x, folding = _converted(reader, x, dtypes.accumulator(x.node.dtype)), moments.Sums(reader).of
+    return _converted(reader, arithmetic.folded(reader, kind, x, axes, folding), dtype)
 
 
 # Anchors.

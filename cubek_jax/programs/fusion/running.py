@@ -1,7 +1,8 @@
 """A graph as JAX operations again: a call for each kernel, and lax for everything else."""
 
+import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -31,19 +32,45 @@ def run(
     givers = {node: kernel for kernel in kernels for node in kernel.results.values()}
     values: dict[Node, Value] = {}
     order = in_order([*graph.effects, *graph.results], lambda node: givers.get(node, node).operands)
-    compared = {operand for node in order if storing.tests_equality(node) for operand in node.operands}
+    shared = _shared_products(order, givers)
     for node in order:
         if node in values:
             continue
         operands = [values[operand] for operand in givers.get(node, node).operands]
         if node in givers:
             values |= _launched(givers[node], launch, operands)
-        elif node in compared and isinstance(node.op, nodes.Map) and dtypes.is_float(node.dtype):
-            # XLA too would compute it again for each reader, and contract it differently.
-            values[node] = lax.optimization_barrier(_in_lax(node, operands, arguments))
+        elif node in shared:
+            value = _in_lax(node, operands, arguments)
+            values[node] = lax.select(value != value, lax.full_like(value, np.nan), value)
         else:
             values[node] = _in_lax(node, operands, arguments)
     return [_shaped(values[node], shape) for node, shape in zip(graph.results, shapes, strict=True)]
+
+
+def _shared_products(order: Sequence[Node], givers: Mapping[Node, Kernel]) -> set[Node]:
+    """The products of XLA's that must have the same bits for all their readers.
+
+    XLA computes a value again in each loop that reads it, and LLVM contracts it with an addition in some. So
+    these go through a select, which stops that in every XLA. A barrier does so only from jax 0.11 on.
+    """
+    readers, exact = collections.Counter[Node](), set[Node]()
+    for node in reversed(order):
+        operands = givers.get(node, node).operands
+        readers.update(operands)
+        is_copy = isinstance(node.op, nodes.Move | nodes.Rearrange | nodes.Pick)
+        if node in givers or (is_copy and node in exact):
+            exact.update(operands)
+        elif isinstance(node.op, nodes.Map):
+            # A statistic is read both by the array that it is spread over, and by the other statistics.
+            pairs = storing.spread_operands(node)
+            is_test = node.op.operation.name in ("eq", "ne")
+            exact.update(operand for operand, spread in pairs if is_test or not spread.is_whole)
+    return {
+        node
+        for node in exact
+        if isinstance(node.op, nodes.Map) and node.op.operation.may_contract
+        if node.dtype in dtypes.FLOATS[:2] and readers[node] > 1
+    }
 
 
 def _launched(kernel: Kernel, launch: fused.Launch, arrays: Sequence[jax.Array]) -> dict[Node, jax.Array]:

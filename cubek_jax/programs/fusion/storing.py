@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from cubek_jax.programs.fusion.graph import Anchor, Constant, Fold, Map, Node, Readers
+from cubek_jax.programs.fusion.graph import Anchor, Fold, Map, Node, Readers
 from pallas_kernels import native
 from pallas_kernels.problems import Pool, Product, Quantized
 from pallas_kernels.problems.epilogue import PRIMITIVES
@@ -122,21 +122,10 @@ def _pinned(readers: Readers, swept: set[Node]) -> Iterator[Node]:
         if isinstance(node.op, Anchor):
             heads = head_places(node).values()
             yield from (operand for place, operand in enumerate(node.operands) if place not in heads)
-        elif node not in swept or _needs_exact_operands(node):
+        elif node not in swept:
             yield from node.operands
         else:
             yield from (operand for operand, spread in spread_operands(node) if not spread.is_whole)
-
-
-def _needs_exact_operands(node: Node) -> bool:
-    """Two kernels may contract one formula differently, and then a value would not equal its own maximum."""
-    return node.is_extreme or tests_equality(node)
-
-
-def tests_equality(node: Node) -> bool:
-    """Whether it compares two computed values for that."""
-    varying = {operand for operand in node.operands if not isinstance(operand.op, Constant)}
-    return isinstance(node.op, Map) and node.op.operation.name in ("eq", "ne") and len(varying) > 1
 
 
 def _users(readers: Readers, free: set[Node]) -> dict[Node, set[Node | None]]:

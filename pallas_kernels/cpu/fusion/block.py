@@ -240,6 +240,11 @@ class _Round:
             return nest
         return [*nest[:-2], _Loop(outer[-1], _RUN), nest[-1], _Loop(outer[-1], 1)]
 
+    @property
+    def _share(self) -> float:
+        """A pivot sums this much of each value, so that it cannot overflow. A power of two is exact."""
+        return 0.5 ** math.prod(self.blocks.block).bit_length()
+
     def run(self) -> None:
         self._loops(0, (0,) * len(self.extents), self.extents, {})
 
@@ -292,6 +297,8 @@ class _Round:
     ) -> Mapping[str, jax.Array]:
         """Stores the values, or gives what they add to each fold."""
         varies = self._varies(sink.spread)
+        if self.is_for_pivots and sink.kind == "moments":
+            return {names[0]: lax.mul(values, np.asarray(self._share, values.dtype))}
         if self.is_for_pivots or sink.kind not in ("store", "moments"):
             return {names[0]: values}
         if sink.kind == "moments":
@@ -311,7 +318,7 @@ class _Round:
             total = getattr(lax, f"reduce_{fold.kind}")(total, [0])
         if fold.is_mean:
             population = math.prod(self.extents[axis] for axis in folded)  # type: ignore[misc]
-            total = lax.mul(total, 1 / jnp.asarray(int32(population), total.dtype))
+            total = lax.mul(total, 1 / (jnp.asarray(int32(population), total.dtype) * self._share))
         here, earlier = _indexer(fold.varies, place, self.blocks.width), sum(place[axis] for axis in folded)
         if isinstance(earlier, Traced):
             total = lax.select(earlier == 0, total, _COMBINE[fold.kind](ref[here], total))

@@ -9,6 +9,8 @@
   put the sums in order, and write                      add up the lanes, and write
 
 A scale multiplies whatever it has the fewest of: the rows' elements, the partial sums or, rarely, the codes.
+Those sums are too large by a power of two, and may overflow where the true ones would not. So any that are
+not finite are computed again, carefully, from the weights' own values.
 """
 
 import dataclasses
@@ -138,11 +140,20 @@ class _Block:
         return extent(layout.lines, self.down * layout.block_lines, layout.block_lines)
 
     def numbers(self, line: Index, strip: Index, fields: Sequence[int]) -> list[jax.Array]:
-        """Those of some fields, each too large by the factor that `write` takes out."""
+        """Those of some fields, at the top of an int32."""
         nbytes = self.layout.strip_bytes
         codes = self.inputs["codes"][indexer(line, span(strip * nbytes, nbytes))]
         words = lax.bitcast_convert_type(codes.reshape(-1, 4), np.int32)
         return [native.top_field(words, self.layout.quantization.bits, field) for field in fields]
+
+    def weights(self, line: Index, strip: Index, fields: Sequence[int]) -> list[jax.Array]:
+        """The floats that some fields stand for."""
+        layout = self.layout
+        scales = self.by_fields(self.column_scales(strip)) if layout.scales_columns else None
+        return [
+            number * layout.code_unit * (self.line_scales(line, strip) if scales is None else scales[field])
+            for field, number in zip(fields, self.numbers(line, strip, fields), strict=True)
+        ]
 
     def line_scales(self, line: Index, strip: Index) -> jax.Array:
         """One for each word of a strip."""
@@ -175,9 +186,19 @@ class _Block:
         """Finishes `[rows, columns]` of the result."""
         here, problem = span(first, sums.shape[1]), self.layout.problem
         bias = self.inputs["bias"][indexer(here)][None] if problem.bias else None
-        sums = sums * np.float32(2.0 ** (self.layout.quantization.bits - 32))
         for name, result in problem.finish(sums, bias).items():
             self.outputs[name][indexer(slice(None), here)] = result
+
+
+def _with_products(sums: Vectors, factors: Sequence[jax.Array], numbers: Sequence[jax.Array]) -> Vectors:
+    return [
+        [total + factor * number for total, number in zip(own, numbers, strict=True)]
+        for own, factor in zip(sums, factors, strict=True)
+    ]
+
+
+def _are_finite(values: jax.Array) -> jax.Array:
+    return lax.is_finite(values).all()
 
 
 class _SummingLines(_Block):
@@ -202,25 +223,38 @@ class _SummingLines(_Block):
         for first in range(0, layout.fields, abreast):
             fields = order[first : first + abreast]
             sums = self._down_the_lines(strip, fields, fetches=not first)
+            if scales is not None:
+                sums = [
+                    [part * scales[field] for field, part in zip(fields, own, strict=True)] for own in sums
+                ]
+            sums = lax.cond(
+                _are_finite(functools.reduce(lax.add, (part for own in sums for part in own))),
+                functools.partial(jax.tree.map, lambda part: part * layout.sum_unit, sums),
+                functools.partial(self._carefully, strip, fields),
+            )
             for row, own in enumerate(sums):
                 for field, part in zip(fields, own, strict=True):
-                    scaled = part if scales is None else part * scales[field]
-                    self.scratch["sums"][indexer(strip, row, field)] += scaled
+                    self.scratch["sums"][indexer(strip, row, field)] += part
+
+    def _rows(self, line: Index) -> list[jax.Array]:
+        return [self.inputs["rows"][indexer(row, line)].astype(F32) for row in range(self.layout.rows)]
+
+    def _carefully(self, strip: Index, fields: Sequence[int]) -> Vectors:
+        def add(line: Index, sums: Vectors) -> Vectors:
+            return _with_products(sums, self._rows(line), self.weights(line, strip, fields))
+
+        return loops.loop(self.lines, add, self.zeros())
 
     def _down_the_lines(self, strip: Index, fields: Sequence[int], fetches: bool) -> Vectors:
         layout = self.layout
 
         def add(line: Index, sums: Vectors) -> Vectors:
-            numbers = self.numbers(line, strip, fields)
-            factors = [self.inputs["rows"][indexer(row, line)].astype(F32) for row in range(layout.rows)]
+            factors, numbers = self._rows(line), self.numbers(line, strip, fields)
             if not layout.scales_columns:
-                scales = self.line_scales(line, strip)
+                scales = self.line_scales(line, strip) * layout.lift
                 fewer = min(factors, numbers, key=len)
                 fewer[:] = [each * scales for each in fewer]
-            return [
-                [total + factor * number for total, number in zip(own, numbers, strict=True)]
-                for own, factor in zip(sums, factors, strict=True)
-            ]
+            return _with_products(sums, factors, numbers)
 
         # A trip reads as much as it prefetches, which is two cache lines.
         unroll = 2 * CACHE_LINE // layout.strip_bytes
@@ -255,17 +289,52 @@ class _SummingColumns(_Block):
         count = min(layout.block_lines, layout.lanes)
 
         def finish(i: Index) -> None:
-            self.write(sums[indexer(slice(None), span(i * count, count))].sum(-1), i * count)
+            def totals() -> jax.Array:
+                return sums[indexer(slice(None), span(i * count, count))].sum(-1)
+
+            def carefully() -> jax.Array:
+                loops.each(count, lambda line: self._carefully(i * count + line))
+                return totals()
+
+            quick = totals()
+            self.write(lax.cond(_are_finite(quick), lambda: quick * layout.sum_unit, carefully), i * count)
 
         loops.each(steps(self.lines, count), finish)
 
+    def _rows(self, strip: Index) -> jax.Array:
+        return self.inputs["rows"][
+            indexer(slice(None), span(strip * self.layout.width, self.layout.width))
+        ].astype(F32)
+
+    def _existing(self, strip: Index, values: jax.Array) -> jax.Array:
+        """`[..., width]`, with zeros past the last column."""
+        layout = self.layout
+        if not layout.columns % layout.width:
+            return values
+        return jnp.where(
+            lax.iota(np.int32, layout.width) < int32(layout.columns - strip * layout.width), values, 0
+        )
+
     def _order(self, strip: Index) -> None:
-        layout, start = self.layout, strip * self.layout.width
-        rows = self.inputs["rows"][indexer(slice(None), span(start, layout.width))].astype(F32)
-        rows = rows * self.column_scales(strip) if layout.scales_columns else rows
-        if layout.columns % layout.width:
-            rows = jnp.where(lax.iota(np.int32, layout.width) < int32(layout.columns - start), rows, 0)
-        self.scratch["ordered"][indexer(strip)] = self.by_fields(rows)
+        rows = self._rows(strip)
+        if self.layout.scales_columns:
+            rows *= self.column_scales(strip) * self.layout.lift
+        self.scratch["ordered"][indexer(strip)] = self.by_fields(self._existing(strip, rows))
+
+    def _carefully(self, line: Index) -> None:
+        """Replaces the sums of one line."""
+        layout, sums = self.layout, self.scratch["sums"]
+
+        def add(strip: Index, total: jax.Array) -> jax.Array:
+            weights = jnp.stack(self.weights(line, strip, range(layout.fields)), -1).reshape(1, -1)
+            return total + self._existing(strip, self._rows(strip) * weights).reshape(
+                layout.rows, -1, layout.lanes
+            ).sum(1)
+
+        zeros = jnp.zeros((layout.rows, layout.lanes), F32)
+        sums[indexer(slice(None), line)] = summation.loop(
+            layout.strips, add, zeros, most=layout.strips, run=summation.LONG_RUN
+        )
 
     def _clear(self, line: Index) -> None:
         self.scratch["sums"][indexer(slice(None), line)] = jnp.zeros(

@@ -99,6 +99,21 @@ class Layout:
         return self.sharing[1] == 1
 
     @property
+    def code_unit(self) -> np.float32:
+        """What turns a code at the top of an int32 into its number."""
+        return np.float32(2.0 ** (self.quantization.bits - 32))
+
+    @property
+    def lift(self) -> np.float32:
+        """A factor of each scale that meets a row before its code, so that no term is flushed on the way."""
+        return np.float32(2**self.quantization.bits if self.sums_lines != self.scales_columns else 1)
+
+    @property
+    def sum_unit(self) -> np.float32:
+        """What turns a sum into the true one."""
+        return self.code_unit / self.lift
+
+    @property
     def is_supported(self) -> bool:
         axes, matrix = self.contraction, self.matrix
         if not matrix.stored or self.other.stored or self.problem.form.windows:

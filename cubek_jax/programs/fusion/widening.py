@@ -1,0 +1,105 @@
+"""Keeps in f32 the bf16 work whose result is widened or folded, as XLA does.
+
+Rounding there would cost both digits and time: `sigmoid(8)` is 1 in bf16, and the log of `1 - 1` is infinite.
+A value still has one definition. Whatever reads it as bf16 gets the rounding of what the others get.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+
+from cubek_jax.programs.fusion import arithmetic
+from cubek_jax.programs.fusion.graph import (
+    Anchor,
+    Builder,
+    Constant,
+    Fold,
+    Graph,
+    Map,
+    Node,
+    Op,
+    Opaque,
+    Pick,
+)
+from pallas_kernels.problems import Array, Product, dtypes
+from pallas_kernels.problems.spread import Spread
+
+_BF16, _F32 = np.dtype(jnp.bfloat16), dtypes.FLOAT32
+# These ask for the rounded value: they read its bits, or jump where it does.
+_TAKE_ROUNDED = {
+    *("bitcast_convert_type", "convert_element_type", "nextafter", "reduce_precision"),
+    *("ceil", "floor", "rem", "round", "sign"),
+}
+
+
+def widened(graph: Graph) -> Graph:
+    readers = graph.readers()
+    wide, unrounded = set[Node](), set[Node]()  # Those computed in f32, and of them those never rounded.
+    for node in filter(_can_be_wide, reversed(list(readers))):
+        if all(reader in wide or _widens(reader) for reader in readers[node]):
+            unrounded.add(node)
+        if node in unrounded or any(_widens(reader) or _folds(reader) for reader in readers[node]):
+            wide.add(node)
+    if not wide:
+        return graph
+
+    builder, copies, in_f32 = Builder(), dict[Node, Node](), dict[Node, Node]()
+
+    def copied(node: Node, op: Op, operands: list[Node], dtype: np.dtype) -> Node:
+        return builder.node(op, operands, node.shape, dtype, node.is_activation)
+
+    def converted(node: Node, dtype: np.dtype) -> Node:
+        if isinstance(node.op, Constant):
+            return builder.constant(node.op.scalar.value, dtype)
+        op = Map(arithmetic.conversion(dtype), (Spread.whole(node.size),))
+        return node if node.dtype == dtype else copied(node, op, [node], dtype)
+
+    def widened_operand(node: Node) -> Node:
+        if node in unrounded:
+            return in_f32[node]
+        return converted(copies[node], _F32) if node.dtype == _BF16 else copies[node]
+
+    for node, own in readers.items():
+        builder.scope, operands = node.scope, [copies[operand] for operand in node.operands]
+        if node in wide:
+            operands = list(map(widened_operand, node.operands))
+            in_f32[node] = copied(node, node.op, operands, _F32)
+            copies[node] = converted(in_f32[node], _BF16)
+        elif _widens(node) and node.operands[0] in wide:
+            copies[node] = converted(in_f32[node.operands[0]], node.dtype)
+        else:
+            is_wide_product = any(reader in wide and reader.op == Pick(0) for reader in own if reader)
+            op = _summing_into_f32(node.op) if is_wide_product else node.op
+            assert op
+            copies[node] = copied(node, op, operands, node.dtype)
+    return Graph(*([copies[node] for node in nodes] for nodes in graph))
+
+
+def _widens(node: Node | None) -> bool:
+    return bool(node and node.name == "convert_element_type" and node.dtype in dtypes.FLOATS[:2])
+
+
+def _folds(node: Node | None) -> bool:
+    return bool(node and isinstance(node.op, Fold))
+
+
+def _can_be_wide(node: Node) -> bool:
+    if node.dtype != _BF16:
+        return False
+    if isinstance(node.op, Map):
+        return node.name not in _TAKE_ROUNDED and not dict(node.op.operation.parameters).get("out_dtype")
+    return node.op == Pick(0) and bool(_summing_into_f32(node.operands[0].op))
+
+
+def _summing_into_f32(op: Op) -> Op | None:
+    """The product that gives its sums as they are, if it is a product of floats."""
+    if isinstance(op, Anchor) and isinstance(problem := op.problem, Product):
+        is_plain = problem.finishing == _F32 and not (problem.epilogue or problem.saved)
+        result = {problem.slot: Array(problem.result.shape, _F32)}
+        return Anchor(op.name, dataclasses.replace(problem, **result)) if is_plain else None  # type: ignore[arg-type]
+    if isinstance(op, Opaque) and op.equation.primitive.name in ("dot_general", "conv_general_dilated"):
+        parameters = op.equation.params
+        if isinstance(parameters["precision"], tuple | None):  # An algorithm names its own types.
+            return Opaque(op.equation.replace(params=parameters | {"preferred_element_type": _F32}))
+    return None
