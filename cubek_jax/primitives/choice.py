@@ -184,7 +184,7 @@ def _lower(
         passes = ((Bound.among(each.params), each.invars) for each in jaxprs.walk(lax.origin))
         is_taken = any(bound.plan(jaxprs.avals(atoms), platform).routine for bound, atoms in passes if bound)
     else:
-        is_taken = platform == "cpu"
+        is_taken = platform == "cpu" and not compat.is_for_export(lowering)
     return mlir.lower_fun(functools.partial(_evaluate, jaxpr if is_taken else lax.jaxpr))(lowering, *operands)
 
 

@@ -10,17 +10,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend import core
+from jax.typing import ArrayLike
 
 from cubek_jax.primitives import dispatch
 from pallas_kernels.problems import Fused, Problem
 from pallas_kernels.support.jaxprs import Aval
 
 Result = TypeVar("Result")
-Constants = tuple[Callable[[], Any], ...]
-# Takes the name of a pass, its problem, what gives each constant of a `Fused` one, and the leaves of the
-# other operands, in any shapes of the right sizes. Gives the results in order.
+Constants = Sequence[ArrayLike]
+# Takes the name of a pass, its problem, the constants of a `Fused` one, and the leaves of the other operands,
+# in any shapes of the right sizes. Gives the results in order.
 Launch = Callable[[str, Problem, Constants, Sequence[jax.Array]], Sequence[jax.Array]]
 
 _MARK = "cubek_fused_"  # The algorithm that its convolutions may use follows it.
@@ -65,17 +67,20 @@ def describe(op: str, problem: Problem, _: Constants, leaves: Sequence[jax.Array
 def compiling() -> Launch:
     """A `Launch` for a program that is about to be lowered. Like layers are traced once within it."""
 
-    # JAX keeps static arguments in a cache of its own, and would never let go of the constants.
-    @functools.cache
-    def kernel(op: str, problem: Problem, constants: Constants) -> Callable[..., list[jax.Array]]:
-        return jax.jit(functools.partial(_run, op, problem, constants))
+    shared = jax.jit(lambda op, problem, leaves: _run(op, problem, (), leaves), static_argnums=(0, 1))
 
-    return lambda op, problem, constants, leaves: kernel(op, problem, constants)(leaves)
+    def launch(
+        op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]
+    ) -> list[jax.Array]:
+        # JAX keeps static arguments in a cache of its own, and would never let go of the constants.
+        return _run(op, problem, constants, leaves) if constants else shared(op, problem, leaves)
+
+    return launch
 
 
 def _run(op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]) -> list[jax.Array]:
     remaining, names = iter(leaves), problem.constants if isinstance(problem, Fused) else ()
-    known = {name: constant() for name, constant in zip(names, constants, strict=True)}
+    known = dict(zip(names, map(np.asarray, constants), strict=True))
     operands = known | {
         name: jax.tree.map(lambda leaf: lax.reshape(next(remaining), leaf.shape), operand)
         for name, operand in problem.operands.items()

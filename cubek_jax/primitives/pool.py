@@ -46,6 +46,7 @@ class PoolPass(_Linear):
     keeps_taps: bool = False
     count_include_pad: bool = True
     backend: str | None = None
+    selects_as_lax: bool = False
 
     @property
     def name(self) -> str:
@@ -58,9 +59,8 @@ class PoolPass(_Linear):
         return len(self.windows)
 
     def problem(self, operands: Operands[Array]) -> Pool:
-        return Pool(
-            self.kind, self.windows, plain(operands["source"]), self.keeps_taps, self.count_include_pad
-        )
+        source, as_lax = plain(operands["source"]), self.selects_as_lax and self.kind == "max"
+        return Pool(self.kind, self.windows, source, self.keeps_taps, self.count_include_pad, as_lax)
 
     def of_kind(self, kind: Kind, *, keeps_taps: bool = False) -> "PoolPass":
         return dataclasses.replace(self, kind=kind, keeps_taps=keeps_taps)

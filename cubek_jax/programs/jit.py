@@ -128,7 +128,10 @@ def _fused(jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, *arguments: jax.A
     # The program may have been traced, as a whole or in part, under another setting than the present one.
     with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)):
         absorbing.absorb(graph := widening.widened(reading.read(jaxpr, algorithm)))
-        capturing.precompute(graph)
+        if launch is not fused.describe:
+            capturing.precompute(graph, capturing.evaluated)
+        elif arguments:  # A program without any is shown as it runs, that one time.
+            capturing.precompute(graph, capturing.blank)
         shapes = jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars)
         return running.run(graph, kernels.kernels(graph), launch, arguments, shapes)
 

@@ -290,11 +290,11 @@ class _Pooling(NamedTuple):
         return self.enter(lax.pad(x, np.array(value, x.dtype), self.padding) if np.any(self.padding) else x)
 
     def winners(self, x: jax.Array) -> jax.Array:
-        options = PoolPass("max_pool", "max", self.windows, keeps_taps=True)
+        options = PoolPass("max_pool", "max", self.windows, keeps_taps=True, selects_as_lax=True)
         return options.bind({"source": self.padded(lax.stop_gradient(x), lowest(x.dtype))})["taps"]
 
     def run(self, op: str, kind: Kind, **operands: jax.Array) -> jax.Array:
-        return self.leave(PoolPass(op, kind, self.windows).bind(operands)["result"])
+        return self.leave(PoolPass(op, kind, self.windows, selects_as_lax=True).bind(operands)["result"])
 
 
 def _max_pooling(x: jax.Array, parameters: Parameters) -> _Pooling:

@@ -72,6 +72,14 @@ def broadcast(array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     return lax.broadcast_in_dim(array, shape, range(np.ndim(array)))
 
 
+def rounded_in_xla(product: jax.Array) -> jax.Array:
+    """XLA computes a value again in each loop that reads it, and in some contracts it with an addition.
+
+    A select stops that in every version. A barrier does so only from jax 0.11 on.
+    """
+    return lax.select(product != product, lax.full_like(product, np.nan), product)
+
+
 @dataclasses.dataclass(frozen=True)
 class Formula:
     """A straight line of steps. Values are numbered: first the arguments, and then each step's result.

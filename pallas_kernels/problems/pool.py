@@ -21,6 +21,10 @@ class Pool:
 
     "max" with `keeps_taps` also gives each winner's tap: its row-major place in the window, or the number of
     taps if the window is all padding. Given those, "max_pick" reads the winners from another array.
+
+    The first maximum wins, or else the last NaN. But if it `selects_as_lax`, it is the first maximum after
+    the last NaN, unless that is the last tap; and padding takes part, as the lowest value. That is XLA's
+    order on a CPU. It has none elsewhere, so only the CPU's kernels heed this.
     """
 
     kind: Kind
@@ -28,6 +32,7 @@ class Pool:
     source: Array
     keeps_taps: bool = False
     count_include_pad: bool = True
+    selects_as_lax: bool = False
 
     @property
     def is_adjoint(self) -> bool:

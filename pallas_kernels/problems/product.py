@@ -96,6 +96,8 @@ class Product:
       bias: `[*instances, channels]`, added to the sums.
       epilogue: applied after the bias.
       saved: further results of the same sums, for derivatives.
+      multiplies_padding: whether no tap may be skipped for reading padding, since a zero times an infinity
+        is a NaN.
       burdens, constants: what a `Fused` problem adds to it.
     """
 
@@ -108,6 +110,7 @@ class Product:
     epilogue: Epilogue | None = None
     saved: tuple[Output, ...] = ()
     precision: Precision = None
+    multiplies_padding: bool = False
     burdens: tuple[Burden, ...] = ()
     constants: tuple[str, ...] = ()
 

@@ -13,7 +13,7 @@ from jax import lax
 
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.arrays import Array
-from pallas_kernels.problems.formula import Formula
+from pallas_kernels.problems.formula import Formula, rounded_in_xla
 from pallas_kernels.problems.spread import Cuts, Shape, Spread, cuts_in, shape_with
 
 # "moments" is a two-pass variance that needs no second pass over memory. It gives a pivot near the mean, and
@@ -91,6 +91,6 @@ def fold(kind: Kind, array: jax.Array, axes: Sequence[int]) -> list[jax.Array]:
         return [getattr(lax, f"reduce_{kind}")(array, axes)]
     population = math.prod(array.shape[axis] for axis in axes)
     share = 0.5 ** population.bit_length()  # So that the sum cannot overflow.
-    pivot = (array * share).sum(axes, keepdims=True) / (population * share)
+    pivot = rounded_in_xla((array * share).sum(axes, keepdims=True) / (population * share))
     deviations = array - pivot
     return [pivot.squeeze(axes), deviations.sum(axes), jnp.square(deviations).sum(axes)]

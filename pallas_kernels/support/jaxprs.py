@@ -1,5 +1,6 @@
 """Reading jaxprs, in the same way on every supported JAX."""
 
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
@@ -36,6 +37,10 @@ def callee(equation: Equation) -> Jaxpr:
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
+def bodies(equation: Equation) -> Iterator[core.Jaxpr]:
+    return core.jaxprs_in_params(equation.params)
+
+
 def walk(jaxpr: Jaxpr, enters: Callable[[Equation], bool] = lambda _: True) -> Iterator[Equation]:
     """Yields every equation, and those of the jaxprs that it holds if `enters` says so.
 
@@ -46,7 +51,7 @@ def walk(jaxpr: Jaxpr, enters: Callable[[Equation], bool] = lambda _: True) -> I
     while waiting:
         for equation in waiting.pop().eqns:
             yield equation
-            for inner in core.jaxprs_in_params(equation.params) if enters(equation) else ():
+            for inner in bodies(equation) if enters(equation) else ():
                 if inner not in seen:
                     seen.add(inner)
                     waiting.append(inner)
@@ -63,6 +68,17 @@ def avals(atoms: Iterable[Atom]) -> list[Aval]:
 def shapes(atoms: Iterable[Atom]) -> list[tuple[int, ...]]:
     """A token counts as a scalar."""
     return [getattr(atom.aval, "shape", ()) for atom in atoms]
+
+
+def scan_operands(equation: Equation) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many after those are carried."""
+    body = opened(equation.params["jaxpr"])[0]
+
+    def unsliced(outside: Iterable[Atom], inside: Iterable[Atom]) -> int:
+        return sum(map(operator.eq, shapes(outside), shapes(inside)))
+
+    carried = unsliced(equation.outvars, body.outvars)
+    return unsliced(equation.invars, body.invars) - carried, carried
 
 
 def scopes(equation: Equation) -> list[str]:

@@ -47,7 +47,11 @@ def rms(x, scale, shift, axes):
 
 
 def group_norm(norm, x, scale, shift, groups):
-    return norm(x.reshape(*x.shape[:-1], groups, -1), 1, 0, (1, 2, 4)).reshape(x.shape) * scale + shift
+    return (
+        norm(x.reshape(*x.shape[:-1], groups, x.shape[-1] // groups), 1, 0, (1, 2, 4)).reshape(x.shape)
+        * scale
+        + shift
+    )
 
 
 def step(function):

@@ -1,4 +1,6 @@
-"""Weights that a program closes over are computed and packed once, while it is compiled."""
+"""Work on what a program closes over is done once, and such weights are packed once, while it is compiled."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -84,3 +86,58 @@ def unrolled(x):
 def test_the_executable_does_not_grow_far_past_what_was_captured(function, x):
     problems = [plan.problem for plan in ck.explain(ck.jit(function), x)]
     assert problems and not any(isinstance(problem, Fused) and problem.constants for problem in problems)
+
+
+TABLE = jnp.asarray(random((600, 10, 10))[0])
+KEY, SMALL = jax.random.key(0), ck.quantize(LAYER, "int4", block_size=20, axis=0)
+
+
+def summed(s):
+    return TABLE.sum(-1) * s
+
+
+ONCE = {
+    "sum": summed,
+    "variance": lambda s: jnp.exp(TABLE).var((1, 2))[:, None] * s,
+    "sort": lambda s: jnp.sort(TABLE * 2)[..., 3] + s,
+    "product": lambda s: (jnp.asarray(ROWS) @ LAYER).sum() * s,
+    "quantized": lambda s: (ROWS @ SMALL).max() * s,
+    "pool": lambda s: ck.max_pool(TABLE, (10,), 10)[:, 0] * s,
+    "key": lambda s: jax.random.normal(KEY, (600, 10)) * s,
+    "result": lambda s: (TABLE.sum(-1), s),
+    "scan": lambda s: lax.scan(lambda s, _: (jnp.tanh(summed(s)), None), s, length=3)[0],
+    "before a scan": lambda s: (lambda t: lax.fori_loop(0, 3, lambda _, s: t.max(-1) - s, s))(TABLE.mT * 2),
+    "while": lambda s: lax.while_loop(lambda s: summed(s).max() < 1e4, lambda s: abs(summed(s)), s),
+    "cond": lambda s: lax.cond(s[0, 0] < 9, summed, lambda s: TABLE.min(1) * s, s),
+    "checkpoint": jax.grad(lambda s: jnp.tanh(jax.checkpoint(summed)(s)).sum()),
+}
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("name", ONCE)
+def test_work_on_captured_arrays_is_done_once(name):
+    (s,) = random((600, 10))
+    lowered = ck.jit(ONCE[name]).lower(s)
+    assert not re.search(
+        r"cubek_(matmul|max_pool)|stablehlo\.(sort|dot_general|exponential|xor)", lowered.as_text()
+    )
+    assert all(plan.problem.size <= s.size for plan in ck.explain(ck.jit(ONCE[name]), s))
+    assert not re.search(r"stablehlo.reduce\(.*600x10x10", lowered.as_text())
+    assert layers.errors(lowered.compile()(s), jax.jit(ONCE[name])(s)).max() < 1e-5
+
+
+def test_a_callback_on_captured_arrays_runs_in_every_call():
+    calls = []
+    like = jax.ShapeDtypeStruct((), np.float32)
+    function = ck.jit(lambda s: jax.pure_callback(lambda x: calls.append(1) or x, like, TABLE.sum()) * s)
+    for _ in range(2):
+        function(1.0).block_until_ready()
+    assert len(calls) == 2
+
+
+def test_weights_that_a_loop_captures_are_packed_once():
+    def function(x):
+        return lax.scan(lambda x, _: (jnp.tanh(layers.conv(x, DEPTHWISE)), None), x, length=3)[0]
+
+    assert packed_once(function, IMAGES) == [["w"]]
+    assert layers.errors(layers.fused(function, IMAGES), jax.jit(function)(IMAGES)).max() < 1e-5

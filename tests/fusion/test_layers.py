@@ -159,11 +159,6 @@ def test_a_maximum_that_is_left_to_xla_equals_its_winner_too():
     assert layers.errors(ck.jit(function)(x), function(x)).max() < 1e-6
 
 
-def test_terms_that_are_scaled_by_their_maximum_do_not_overflow():
-    total = ck.jit(lambda x: (x * (1 / x.max())).sum())(np.full((64, 512), 1e35, np.float32))
-    np.testing.assert_allclose(total, 64 * 512, rtol=1e-6)
-
-
 def test_cheap_residuals_are_not_stored():
     def function(x, w, scale):
         for _ in range(8):

@@ -176,3 +176,18 @@ def test_an_equinox_network_whose_weights_are_out_by_in():
     check_model(
         lambda model, x: jax.vmap(lambda x: model[1](model[0](x).ravel()))(x), small, *random((2, 64, 4, 4))
     )
+
+
+@pytest.mark.short
+@pytest.mark.parametrize(
+    "loop",
+    [
+        lambda rows, stack: lax.scan(lambda x, w: (jnp.tanh(x @ w / 8), None), rows, stack)[0],
+        lambda rows, stack: lax.fori_loop(0, 3, lambda i, x: jnp.tanh(x @ stack[i] / 8), rows),
+        lambda rows, stack: lax.while_loop(lambda x: abs(x).max() < 99, lambda x: x @ stack[0], rows),
+        lambda rows, stack: lax.scan(lambda h, x: (jnp.tanh(h @ stack[1] / 8 + x), h), rows[0], rows)[1],
+    ],
+)
+def test_a_loop_that_starts_from_a_lookup_still_reads_codes(loop):
+    small = quantized((96, 64)), quantized((3, 64, 64))
+    check_model(lambda tree, tokens: loop(tree[0][tokens], tree[1]), small, TOKENS[0])

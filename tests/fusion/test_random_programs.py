@@ -122,3 +122,53 @@ def test_values_and_gradients(seed):
         actual, expected = layers.fused(function, x, drawing.weights), jax.jit(function)(x, drawing.weights)
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-9 * max(np.abs(np.asarray(theirs)).max(), 1))
+
+
+def flat_rows(x, rng):
+    return np.broadcast_to(100 * rng.uniform(1, 9, (*x.shape[:-1], 1)), x.shape)
+
+
+def with_infinities(x, rng):
+    return np.where(rng.random(x.shape) < 2 / x.size, rng.choice([-np.inf, np.inf], x.shape), x)
+
+
+EXTREMES = {
+    "flat rows": flat_rows,
+    "huge": lambda x, _: x * 1e150,  # A square fits, and so does the sum of a few.
+    "tiny": lambda x, _: x * 1e-160,  # A square does not.
+    "infinite": with_infinities,
+    "empty": lambda x, _: x[:0],
+}
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CUBEK_SEEDS", 4))))
+def test_extreme_inputs(seed):
+    """Each program is compiled once for them all, and once for the empty batch."""
+    rng = np.random.default_rng([seed, 2])
+    ordinary = rng.standard_normal((2, *rng.integers(14, 30, 2), rng.choice([16, 24, 36])))
+    with jax.enable_x64():
+        drawing = Program(1000 + seed)
+        jax.eval_shape(drawing, ordinary)
+
+        def forward(x, weights):
+            return Program(1000 + seed, weights)(x)
+
+        function = layers.step(forward) if seed % 2 else forward
+        for name, extreme in EXTREMES.items():
+            x = extreme(ordinary, rng)
+            actual, expected = (
+                layers.fused(function, x, drawing.weights),
+                jax.jit(function)(x, drawing.weights),
+            )
+            # What rounding alone does, in a program that it may throw far off.
+            nearby = [jax.jit(function)(x * (1 + i * 2.0**-50), drawing.weights) for i in (-1, 1)]
+            for ours, theirs, *others in zip(*map(jax.tree.leaves, (actual, expected, *nearby)), strict=True):
+                assert_no_less_right(*map(np.asarray, (ours, theirs, others)), name)
+
+
+def assert_no_less_right(ours, theirs, others, name):
+    """Finite wherever JAX is, and as close to it there as JAX is to itself on inputs a last place away."""
+    is_finite = np.isfinite(theirs) & np.isfinite(others).all(0)
+    ours, theirs, others = ours[is_finite], theirs[is_finite], others[:, is_finite]
+    tolerance = 1e-9 * abs(theirs).max(initial=1) + 100 * abs(others - theirs).max(initial=0)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance, err_msg=name)

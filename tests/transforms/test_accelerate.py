@@ -142,19 +142,16 @@ def test_static_arguments_of_jit():
 
 @pytest.mark.short
 def test_eager_calls_use_the_kernels_compile_once_and_leave_the_original_alone(caplog):
-    # The last NaN takes our gradient, and lax gives it to another element.
-    @jax.jit
-    def gradient(x):
-        return jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (4,), (4,), "VALID").sum())(x)
-
-    x, ours = jnp.array([1, np.nan, 5, 6]), jnp.array([0.0, 1, 0, 0])
-    before = gradient(x)
+    # XLA adds the terms in their order, and so loses all but the first.
+    total = jax.jit(lambda x: lax.reduce_window(x, 0.0, lax.add, (2000,), (2000,), "VALID"))
+    x = jnp.ones(2000).at[0].set(2**24)
+    before, ours = total(x), ck.avg_pool(x[:, None], (2000,), 2000)[:, 0] * 2000
     assert (before != ours).any()
-    assert_same(ck.accelerate(gradient)(x), ours)
+    np.testing.assert_allclose(ck.accelerate(total)(x), ours, rtol=2e-7)
     with jax.log_compiles():
         for _ in range(2):
-            assert_same(gradient(x), before)
-            assert_same(ck.accelerate(gradient)(x), ours)
+            assert_same(total(x), before)
+            np.testing.assert_allclose(ck.accelerate(total)(x), ours, rtol=2e-7)
     assert "Compiling" not in caplog.text
 
 

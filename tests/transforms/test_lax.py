@@ -149,7 +149,6 @@ def test_accelerated_pools(seed):
         base_dilation=along(1, 1 + (seed % 5 == 0)),
         window_dilation=along(1, 1 if is_max else 2),
     )
-    # Distinct values, since lax breaks ties another way.
     x = jnp.asarray(rng.permutation(np.prod(shape)).reshape(shape), np.float32)
     axis = int(rng.integers(rank + 1))
     transforms = [
@@ -160,6 +159,25 @@ def test_accelerated_pools(seed):
     for i, (transform, operand) in enumerate(transforms):
         ours = ck.accelerate(transform(pool)) if (seed // 2 + i) % 2 else transform(ck.accelerate(pool))
         assert_same(on_kernels(ours, operand), jax.jit(transform(pool))(operand))
+
+
+@pytest.mark.parametrize("routine", ["pool", "running"])
+@pytest.mark.parametrize(("window", "stride", "padding"), [(3, 2, "SAME"), (2, 2, "VALID"), (5, 1, "SAME")])
+def test_a_max_pools_gradient_goes_to_laxs_winner(routine, window, stride, padding, prefer):
+    """Among ties, NaNs, and infinities that tie with the padding."""
+    prefer(routine)
+
+    def pool(x):
+        return lax.reduce_window(x, -np.inf, lax.max, (1, window, window, 1), (1, stride, stride, 1), padding)
+
+    shape = 3, 11, 13 + (routine == "pool"), 16
+    odds = np.array([[0.3, 0.3, 0.3, 0.05, 0.05], [0.01, 0.01, 0, 0.95, 0.03], [0.2] * 5])
+    rng = np.random.default_rng(0)
+    x = jnp.float32(np.stack([rng.choice([1, 2, 3, -np.inf, np.nan], shape[1:], p=own) for own in odds]))
+    _, expected = jax.jit(with_vjp(pool))(x)
+    for ours in (ck.jit(with_vjp(pool)), jax.jit(with_vjp(ck.accelerate(pool)))):
+        assert {plan.routine for plan in ck.explain(ours, x)} == {routine}
+        jax.tree.map(np.testing.assert_array_equal, ours(x)[1], expected)
 
 
 def test_a_max_pool_that_crops():

@@ -4,7 +4,7 @@ reading.py    a jaxpr as a graph, through views.py, with arithmetic.py for its e
               moments.py for a normalisation's sums, and dequantizing.py for what reads quantized weights
 widening.py   the bf16 work that is not rounded on its way to f32
 absorbing.py  padding, cropping and transposing that a product can do for nothing
-capturing.py  the factors that are known while compiling
+capturing.py  the work that needs no argument, which is done while compiling
 storing.py    which values are stored, and which are computed again wherever they are read
 grouping.py   which kernel computes each stored value and each sum
 kernels.py    a group as a problem for the CPU's routines

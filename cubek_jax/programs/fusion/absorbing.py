@@ -29,7 +29,7 @@ def absorb(graph: Graph) -> None:
 
 def _drop_taps(node: Node, name: str, problem: Pool, readers: Readers) -> None:
     if not any(reader and reader.op == Pick(1) for reader in readers[node]):
-        node.op = Anchor(name, dataclasses.replace(problem, keeps_taps=False))
+        node.op = Anchor(name, dataclasses.replace(problem, keeps_taps=False, selects_as_lax=False))
 
 
 def _absorb_pool_padding(node: Node) -> None:
@@ -67,6 +67,7 @@ def _absorb_padding(node: Node, name: str, problem: Product, readers: Readers) -
     if problem.slot != "x":
         padding = node.operands[0].operands[0] if node.operands[0].op == Pick(0) else None
         if padding and (narrower := _unpadded(problem, _margins(padding), node.operands[0].shape)):
+            narrower = dataclasses.replace(narrower, multiplies_padding=True)
             node.op, node.operands = Anchor(name, narrower), (padding.operands[0], *node.operands[1:])
         return
     crop = _sole_reader(_sole_reader(node, readers), readers)

@@ -1,47 +1,95 @@
-"""Finds the factors of products that do not depend on the program's arguments, such as captured weights."""
+"""Does once, while compiling, the work that depends on captured arrays alone. XLA would fold it too."""
 
-import dataclasses
+from collections.abc import Callable, Sequence
 
-from cubek_jax.programs.fusion import storing
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from cubek_jax.programs.fusion import running, storing
 from cubek_jax.programs.fusion.graph import (
-    Anchor,
+    SEVERAL,
+    Argument,
     Captured,
     Constant,
-    Fold,
     Graph,
     Map,
     Move,
     Node,
-    Pick,
-    Precomputed,
-    Rearrange,
+    Opaque,
     in_order,
 )
-from pallas_kernels.problems import Product
+from pallas_kernels.support import compat, jaxprs
 
-# Each product keeps a copy of its own in the executable. These suffice for a layer and its input gradient.
-_MOST_COPIES = 2
+Evaluate = Callable[[Sequence[Node]], Sequence[ArrayLike]]
+
+# A result may be so many times as large as what it came from, as floats are beside bytes, or have so many
+# bytes. A larger one would swell the executable.
+_MOST_GROWTH, _FEW_BYTES = 4, 16 << 20
+# These have no effect that JAX knows of. But they run the user's code, may never end, or ask to be left be.
+_LEFT_FOR_THE_CALL = frozenset(
+    {"device_put", "ffi_call", "optimization_barrier", "pallas_call", "pure_callback", "rng_uniform", "while"}
+)
 
 
-def precompute(graph: Graph) -> None:
-    """Puts a `Precomputed` node in the place of each."""
+def precompute(graph: Graph, evaluate: Evaluate) -> None:
+    """Turns the last such nodes into captured arrays, where reading one costs less than computing it."""
     readers, known = graph.readers(), set[Node]()
     for node in readers:
-        is_pure = isinstance(node.op, Captured | Constant | Map | Fold | Move | Rearrange | Pick)
-        if is_pure and known.issuperset(node.operands):
+        if _is_pure(node) and known.issuperset(node.operands):
             known.add(node)
-        elif isinstance(node.op, Anchor) and isinstance(node.op.problem, Product):
-            factors = storing.head_places(node).values()
-            node.operands = tuple(
-                dataclasses.replace(operand, op=Precomputed(operand), operands=())
-                if place in factors and operand in known and _is_worth_keeping(operand, len(readers[operand]))
-                else operand
-                for place, operand in enumerate(node.operands)
+    chosen, needed = [], set(graph.results)
+    for node in reversed(list(readers)):
+        if node in known and node in needed and _is_worth_keeping(node):
+            chosen.append(node)
+        elif node in needed or node not in known:
+            needed.update(node.operands)
+    for node, array in zip(chosen, evaluate(chosen) if chosen else (), strict=True):
+        node.op, node.operands, node.is_activation = Captured(array), (), False
+
+
+def _is_pure(node: Node) -> bool:
+    match node.op:
+        case Captured(array):
+            return not isinstance(array, jax.core.Tracer)
+        case Opaque(equation):
+            inner = (each for body in jaxprs.bodies(equation) for each in jaxprs.walk(body))
+            return not any(
+                each.effects or each.primitive.name in _LEFT_FOR_THE_CALL or compat.is_annotated(each)
+                for each in (equation, *inner)
             )
+    return not isinstance(node.op, Argument)
 
 
-def _is_worth_keeping(node: Node, copies: int) -> bool:
-    """A broadcast or a widened copy would take more memory, and more time to read, than its sources."""
+def _is_worth_keeping(node: Node) -> bool:
+    """A broadcast or a widened copy takes longer to read than its sources. Costs are in bytes moved."""
+    if (
+        isinstance(node.op, Captured | Constant)
+        or not isinstance(node.dtype, np.dtype)
+        or node.dtype == SEVERAL
+    ):
+        return False
     needed = in_order([node], lambda node: node.operands)
-    sources = sum(source.size * source.dtype.itemsize for source in needed if isinstance(source.op, Captured))
-    return copies <= _MOST_COPIES and node.size * node.dtype.itemsize <= sources
+    sources = sum(each.nbytes for each in needed if isinstance(each.op, Captured))
+    work = sum(each.size * each.op.operation.work for each in needed if isinstance(each.op, Map))
+    stored = sum(each.nbytes for each in needed if not isinstance(each.op, Constant | Map | Move))
+    most = max(_MOST_GROWTH * sources, _FEW_BYTES) if sources else 0
+    return 0 < node.nbytes <= min(stored + work * storing.BYTES_PER_INSTRUCTION, most)
+
+
+def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
+    """In one `jit`, without the checks that the user asked for, since theirs would not show these values."""
+    graph, cpu = Graph(list(nodes), []), jax.local_devices(backend="cpu")[0]
+    arrays = {node: node.op.array for node in graph.nodes() if isinstance(node.op, Captured)}
+
+    @jax.jit  # The arrays are its arguments, since XLA's own folding is slow.
+    def run(*given: jax.Array) -> list[jax.Array]:
+        return running.in_xla(graph, dict(zip(arrays, given, strict=True)))
+
+    with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+        return jax.device_get(run(*jax.device_put(list(arrays.values()), cpu)))
+
+
+def blank(nodes: Sequence[Node]) -> list[np.ndarray]:
+    """For a program that is only looked at. They take no memory."""
+    return [np.broadcast_to(np.zeros((), node.dtype), node.shape) for node in nodes]

@@ -7,7 +7,7 @@ A rule is a function in JAX that stands for one equation. It gets `_Weights` for
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -87,14 +87,25 @@ def rewritten(
     if compat.is_annotated(equation) or not jaxprs.is_understood(equation):
         return None
 
+    def attempt(places: Collection[int]) -> tuple[Jaxpr, list[View]] | None:
+        given = [origins[view.node] if i in places else view for i, view in enumerate(operands)]
+        return _traced(rule, equation, operands, given) if places else None
+
+    # One that needs its floats, such as the rows that a loop starts from, must not hold up the rest.
+    places = [i for i, view in enumerate(operands) if view.node in origins]
+    return attempt(places) or (attempt([i for i in places if attempt([i])]) if len(places) > 1 else None)
+
+
+def _traced(
+    rule: Rule, equation: Equation, views: Sequence[View], given: Sequence[View | Quantized[Any]]
+) -> tuple[Jaxpr, list[View]] | None:
     def function(*arrays: jax.Array | Codes) -> Sequence[jax.Array]:
-        pairs = zip(arrays, operands, strict=True)
+        pairs = zip(arrays, views, strict=True)
         return rule(equation, *(_Weights(x, view) if isinstance(x, Quantized) else x for x, view in pairs))
 
     def typed(view: View) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(view.shape, view.node.dtype)
 
-    given = [origins.get(view.node, view) for view in operands]
     types = [
         jax.tree.map(typed, own) if isinstance(own, Quantized) else aval
         for own, aval in zip(given, jaxprs.avals(equation.invars), strict=True)
@@ -278,14 +289,8 @@ def _state(operands: Sequence[Operand]) -> list[jax.Array]:
 
 @_rule("scan")
 def _scan(equation: Equation, *operands: Operand) -> list[jax.Array]:
-    parameters, body = equation.params, jaxprs.opened(equation.params["jaxpr"])[0]
-
-    def unsliced(outside: Sequence[jaxprs.Atom], inside: Sequence[jaxprs.Atom]) -> int:
-        pairs = zip(jaxprs.shapes(outside), jaxprs.shapes(inside), strict=True)
-        return sum(itertools.starmap(tuple.__eq__, pairs))
-
-    carried, sliced = unsliced(equation.outvars, body.outvars), unsliced(equation.invars, body.invars)
-    constants = _as_they_lie(operands[: sliced - carried])
+    parameters, (fixed, carried) = equation.params, jaxprs.scan_operands(equation)
+    constants, sliced = _as_they_lie(operands[:fixed]), fixed + carried
 
     def step(
         state: list[jax.Array], layers: list[jax.Array | _Turned]
@@ -295,7 +300,7 @@ def _scan(equation: Equation, *operands: Operand) -> list[jax.Array]:
 
     stacks = [_stack(x.as_it_lies()) if isinstance(x, _Weights) else x for x in operands[sliced:]]
     options = {name: parameters[name] for name in ("length", "reverse", "unroll")}
-    state, stacked = lax.scan(step, _state(operands[sliced - carried : sliced]), stacks, **options)
+    state, stacked = lax.scan(step, _state(operands[fixed:sliced]), stacks, **options)
     return [*state, *stacked]
 
 

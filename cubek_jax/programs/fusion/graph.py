@@ -23,16 +23,9 @@ class Argument:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Captured:
-    """An array that the program closes over."""
+    """An array that the program closes over, or one that was computed from such arrays while compiling."""
 
     array: ArrayLike
-
-
-@dataclasses.dataclass(frozen=True)
-class Precomputed:
-    """A product's factor that is computed while compiling: the value of `node`, which needs no argument."""
-
-    node: "Node"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +86,7 @@ class Pick:
     number: int
 
 
-Op = Argument | Captured | Precomputed | Constant | Map | Fold | Move | Rearrange | Anchor | Opaque | Pick
+Op = Argument | Captured | Constant | Map | Fold | Move | Rearrange | Anchor | Opaque | Pick
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -118,6 +111,10 @@ class Node:
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
     @property
     def name(self) -> str:

@@ -3,26 +3,30 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from jax.typing import ArrayLike
+
 from cubek_jax.programs.fusion import grouping, storing
 from cubek_jax.programs.fusion.graph import (
     Anchor,
+    Captured,
     Constant,
     Fold,
     Graph,
     Map,
     Node,
     Pick,
-    Precomputed,
     Readers,
 )
 from cubek_jax.programs.fusion.grouping import Group, Leaf
-from pallas_kernels.problems import Fused, Problem, Sweep, dtypes
+from pallas_kernels.problems import Fused, Problem, Product, Sweep, dtypes
 from pallas_kernels.problems.formula import Formula, Scalar
 from pallas_kernels.problems.spread import Spread
 from pallas_kernels.problems.sweep import Sink, Term
 
 # Below this many elements, XLA's loop takes no longer than calling a kernel, and needs no compiling of ours.
 _SMALLEST_SWEEP = 1 << 14
+# Each product keeps a packed copy of a captured factor. These suffice for a layer and its input gradient.
+_MOST_COPIES = 2
 
 
 class Kernel(NamedTuple):
@@ -31,7 +35,7 @@ class Kernel(NamedTuple):
     Attributes:
       operands: the leaves of the problem's, less its constants.
       results: the node for each result that is read.
-      constants: the node that gives each of the problem's.
+      constants: the array for each of the problem's.
     """
 
     name: str
@@ -39,7 +43,7 @@ class Kernel(NamedTuple):
     problem: Problem
     operands: list[Node]
     results: dict[str, Node]
-    constants: Sequence[Node] = ()
+    constants: Sequence[ArrayLike] = ()
 
 
 def kernels(graph: Graph) -> list[Kernel]:
@@ -118,8 +122,8 @@ class _Writer(NamedTuple):
                 heads.append((name, sweep))
                 all_terms += terms
                 computed.add(place)
-            elif isinstance(operand.op, Precomputed):
-                constants[name] = operand.op.node
+            elif isinstance(operand.op, Captured) and self._is_packed_once(operand, core):
+                constants[name] = operand.op.array
                 computed.add(place)
         operands = [operand for place, operand in enumerate(anchor.operands) if place not in computed]
         tail = None
@@ -132,6 +136,9 @@ class _Writer(NamedTuple):
         problem = Fused(core, tuple(heads), tail, tuple(constants)) if computed or tail else core
         operands += all_terms
         return Kernel(anchor.op.name, anchor.scope, problem, operands, results, list(constants.values()))
+
+    def _is_packed_once(self, captured: Node, reader: Problem) -> bool:
+        return isinstance(reader, Product) and len(self.readers[captured]) <= _MOST_COPIES
 
     def _sweep(
         self, members: Sequence[Node], roots: Sequence[Node], *first: Leaf

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from cubek_jax.programs.fusion import arithmetic, views
+from cubek_jax.programs.fusion import arithmetic, storing, views
 from cubek_jax.programs.fusion.graph import Builder, Fold, Map, Move, Node, Pick
 from cubek_jax.programs.fusion.views import View
 from pallas_kernels.problems import dtypes
@@ -49,6 +49,9 @@ class Sums:
 
     def _of_squares(self, node: Node, spread: Spread) -> Node | None:
         if not (_is_square(node) and (deviations := self._deviations(node.operands[0], spread))):
+            return None
+        # On an array that is left to XLA, two passes take less time than the arithmetic here.
+        if not storing.is_swept(self.builder.node(Fold("sum", deviations.fine), [deviations.x])):
             return None
         shift, first, second, moved = self._moments(deviations)
         squares = self._apply(

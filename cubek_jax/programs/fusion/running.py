@@ -1,23 +1,24 @@
 """A graph as JAX operations again: a call for each kernel, and lax for everything else."""
 
 import collections
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax.primitives import fused
+from cubek_jax.primitives import fused, xla
+from cubek_jax.programs import marking
 from cubek_jax.programs.fusion import graph as nodes
 from cubek_jax.programs.fusion import storing
 from cubek_jax.programs.fusion.graph import Graph, Node, in_order
 from cubek_jax.programs.fusion.kernels import Kernel
-from pallas_kernels.problems import dtypes, sweep
+from pallas_kernels.problems import dtypes, formula, sweep
 from pallas_kernels.problems.spread import Shape, cuts_of
 from pallas_kernels.support import compat, jaxprs
 
+_BF16 = jnp.finfo(jnp.bfloat16)
 Value = Any  # An array, a token or a ref, or a list of the results of one node.
 
 
@@ -29,8 +30,23 @@ def run(
     shapes: Sequence[Shape],
 ) -> list[Value]:
     """The graph's results, in these shapes."""
+    given = {node: arguments[node.op.number] for node in graph.nodes() if isinstance(node.op, nodes.Argument)}
+    return list(map(_shaped, _results(graph, kernels, launch, given), shapes))
+
+
+def in_xla(graph: Graph, given: Mapping[Node, Value]) -> list[Value]:
+    """The graph's results, with no kernel, from the values of some of its nodes."""
+    return [
+        _shaped(value, node.shape)
+        for value, node in zip(_results(graph, [], fused.describe, given), graph.results, strict=True)
+    ]
+
+
+def _results(
+    graph: Graph, kernels: Sequence[Kernel], launch: fused.Launch, given: Mapping[Node, Value]
+) -> list[Value]:
     givers = {node: kernel for kernel in kernels for node in kernel.results.values()}
-    values: dict[Node, Value] = {}
+    values = dict(given)
     order = in_order([*graph.effects, *graph.results], lambda node: givers.get(node, node).operands)
     shared = _shared_products(order, givers)
     for node in order:
@@ -40,25 +56,20 @@ def run(
         if node in givers:
             values |= _launched(givers[node], launch, operands)
         elif node in shared:
-            value = _in_lax(node, operands, arguments)
-            values[node] = lax.select(value != value, lax.full_like(value, np.nan), value)
+            values[node] = formula.rounded_in_xla(_in_lax(node, operands))
         else:
-            values[node] = _in_lax(node, operands, arguments)
-    return [_shaped(values[node], shape) for node, shape in zip(graph.results, shapes, strict=True)]
+            values[node] = _in_lax(node, operands)
+    return [values[node] for node in graph.results]
 
 
 def _shared_products(order: Sequence[Node], givers: Mapping[Node, Kernel]) -> set[Node]:
-    """The products of XLA's that must have the same bits for all their readers.
-
-    XLA computes a value again in each loop that reads it, and LLVM contracts it with an addition in some. So
-    these go through a select, which stops that in every XLA. A barrier does so only from jax 0.11 on.
-    """
+    """The products of XLA's that must have the same bits for all their readers."""
     readers, exact = collections.Counter[Node](), set[Node]()
     for node in reversed(order):
         operands = givers.get(node, node).operands
         readers.update(operands)
         is_copy = isinstance(node.op, nodes.Move | nodes.Rearrange | nodes.Pick)
-        if node in givers or (is_copy and node in exact):
+        if node in givers or isinstance(node.op, nodes.Fold) or (is_copy and node in exact):
             exact.update(operands)
         elif isinstance(node.op, nodes.Map):
             # A statistic is read both by the array that it is spread over, and by the other statistics.
@@ -74,32 +85,24 @@ def _shared_products(order: Sequence[Node], givers: Mapping[Node, Kernel]) -> se
 
 
 def _launched(kernel: Kernel, launch: fused.Launch, arrays: Sequence[jax.Array]) -> dict[Node, jax.Array]:
-    constants = tuple(functools.partial(_evaluated, node) for node in kernel.constants)
-    with compat.in_scope(kernel.scope):
-        given = launch(kernel.name, kernel.problem, constants, arrays)
+    with compat.in_scope(kernel.scope), jax.transfer_guard("allow"):
+        given = launch(kernel.name, kernel.problem, kernel.constants, arrays)
     results = dict(zip(kernel.problem.results, given, strict=True))
     return {node: results[name] for name, node in kernel.results.items()}
-
-
-def _evaluated(node: Node) -> np.ndarray:
-    """Step by step, so the checks that the user asked for would see values that a `jit` never shows."""
-    with (
-        jax.ensure_compile_time_eval(),
-        jax.debug_nans(False),
-        jax.debug_infs(False),
-        jax.transfer_guard("allow"),
-    ):
-        return np.asarray(run(Graph([node], []), [], fused.describe, [], [node.shape])[0])
 
 
 def _shaped(value: Value, shape: Shape) -> Value:
     return value if getattr(value, "shape", shape) == shape else lax.reshape(value, shape)
 
 
-def _in_lax(node: Node, operands: Sequence[Value], arguments: Sequence[Value]) -> Value:
+def _widens_rounded(node: Node) -> bool:
+    source = node.operands[0]
+    is_computed = source.dtype == _BF16.dtype and source.name not in ("", node.name)
+    return is_computed and node.name == "convert_element_type" and dtypes.is_float(node.dtype)
+
+
+def _in_lax(node: Node, operands: Sequence[Value]) -> Value:
     match node.op:
-        case nodes.Argument(number):
-            return arguments[number]
         case nodes.Captured(array):
             return array
         case nodes.Constant(scalar):
@@ -108,7 +111,9 @@ def _in_lax(node: Node, operands: Sequence[Value], arguments: Sequence[Value]) -
             return operands[0][number]
         case nodes.Map(operation, spreads):
             shapes = [spread.within(node.shape) if spread.count > 1 else () for spread in spreads]
-            return operation(list(map(_shaped, operands, shapes)), node.shape)
+            value = operation(list(map(_shaped, operands, shapes)), node.shape)
+            # XLA would leave out the rounding of an operation that is widened at once.
+            return lax.reduce_precision(value, _BF16.nexp, _BF16.nmant) if _widens_rounded(node) else value
         case nodes.Fold(kind, spread):
             own = node.operands[0].shape
             shape = own if spread.cuts <= cuts_of(own) else tuple(size for size, _ in spread.runs)
@@ -123,6 +128,15 @@ def _in_lax(node: Node, operands: Sequence[Value], arguments: Sequence[Value]) -
         case nodes.Rearrange(operation, shapes):
             results = operation.primitive.bind(*map(_shaped, operands, shapes), **dict(operation.parameters))
             return results if operation.primitive.multiple_results else [results]
+        case nodes.Anchor(_, problem):
+            leaves, tree = jax.tree.flatten(collections.OrderedDict(problem.operands))
+            shaped = [_shaped(operand, leaf.shape) for operand, leaf in zip(operands, leaves, strict=True)]
+            results = xla.run(problem, dict(tree.unflatten(shaped)))
+            return [results[name] for name in problem.results]
         case nodes.Opaque(equation):
+            captured = {
+                i: x.op.array for i, x in enumerate(node.operands) if isinstance(x.op, nodes.Captured)
+            }
+            equation = equation.replace(params=marking.with_captured(equation, captured))
             return compat.rebind(equation, list(map(_shaped, operands, jaxprs.shapes(equation.invars))))
-    raise AssertionError(f"{node.op} is a kernel's")
+    raise AssertionError(f"{node.op} has no value")

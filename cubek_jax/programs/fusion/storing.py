@@ -20,7 +20,7 @@ _SMALLEST = 1 << 12
 # In elements. Along a shorter last axis, most of a vector would be idle.
 _SHORTEST_ROW = 8
 # A core moves an f32 to or from memory in the time of about 20 vector instructions on it.
-_BYTES_PER_INSTRUCTION = 4 / 20
+BYTES_PER_INSTRUCTION = 4 / 20
 # Writing costs more than reading: the system zeroes each page, and the cache fetches each line first.
 _WRITING = 3
 # A product loads an operand once more for about every so many products that each element is in.
@@ -92,7 +92,7 @@ class _Expression:
 
     @property
     def cost(self) -> float:
-        return sum(node.dtype.itemsize for node in self.arrays) + self.work * _BYTES_PER_INSTRUCTION
+        return sum(node.dtype.itemsize for node in self.arrays) + self.work * BYTES_PER_INSTRUCTION
 
 
 def inlined(readers: Readers) -> set[Node]:

@@ -200,7 +200,7 @@ class Tiling:
         """The outer summed axes whose loops leave out padding, with the dimension that has it."""
         axes, found = self.contraction, {}
         work = self.volume(axes.k) * self.volume(axes.batch) * self.blocks[axes.n] // self.panel_width
-        for dim in axes.lhs.dims if work >= _WORTH_SKIPPING else ():
+        for dim in axes.lhs.dims if work >= _WORTH_SKIPPING and not self.problem.multiplies_padding else ():
             summed = [axis for axis, _ in dim.terms if axis not in axes.m]
             if len(summed) == 1 and summed[0] in axes.k[:-1] and axes.pads(dim):
                 found[summed[0]] = dim

@@ -131,12 +131,16 @@ class _Gather:
     width: int
 
     def max(self) -> Results:
+        as_lax = self.problem.keeps_taps and self.problem.selects_as_lax
+
         def step(visit: Visit, best: Results) -> Results:
-            return scans.larger(
-                best, {"result": self._source(visit), "taps": jnp.asarray(int32(self._tap(visit)))}
-            )
+            element = {"result": self._source(visit), "taps": jnp.asarray(int32(self._tap(visit)))}
+            return scans.larger(best, scans.as_candidate(element) if as_lax else element)
 
         best = {"result": jnp.full(self.width, dtypes.lowest(self.problem.source.dtype), self._dtype)}
+        if as_lax:
+            best |= {"selected": best["result"], "taps": jnp.zeros(self.width, np.int32)}
+            return scans.as_winner(self._fold(step, best), self.problem.window_size)
         if self.problem.keeps_taps:
             # The first tap wins until a larger value comes, even if it holds the lowest value itself.
             is_empty = functools.reduce(minimum, [reach.count for reach in self.reaches]) == 0

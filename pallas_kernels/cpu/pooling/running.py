@@ -16,6 +16,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels import problems
 from pallas_kernels.cpu import speeds
@@ -83,6 +84,17 @@ class _Layout:
     def has_taps(self) -> bool:
         return self.problem.keeps_taps or self.problem.kind == "max_route"
 
+    @property
+    def selects_as_lax(self) -> bool:
+        return self.problem.keeps_taps and self.problem.selects_as_lax
+
+    @property
+    def fields(self) -> dict[str, np.dtype]:
+        """Those of an element."""
+        dtype = dtypes.accumulator(self.problem.source.dtype)
+        fields = {"result": dtype, "taps": dtypes.INT32} if self.has_taps else {"result": dtype}
+        return fields | {"selected": dtype} if self.selects_as_lax else fields
+
     def window(self, axis: int) -> Window:
         window = self.problem.windows[axis]
         assert isinstance(window, Window)
@@ -104,12 +116,10 @@ class _Layout:
         """The shares of one group, and the block after each axis but the last."""
         shapes = {"shares": [max(map(self.group, self.order))]}
         shapes |= {f"after{scanned}": self.shape(scanned) for scanned in range(1, len(self.order))}
-        fields = {"result": dtypes.accumulator(self.problem.source.dtype)}
-        fields |= {"taps": dtypes.INT32} if self.has_taps else {}
         return {
             f"{name}.{field}": Array((*shape, self.blocks.blueprint.block.n), dtype)
             for name, shape in shapes.items()
-            for field, dtype in fields.items()
+            for field, dtype in self.fields.items()
         }
 
     @property
@@ -182,7 +192,7 @@ class _Block:
         ]
         self.dtype = dtypes.accumulator(self.problem.source.dtype)
         self.block = layout.blocks.blueprint.block
-        self.fields = ["result", "taps"] if layout.has_taps else ["result"]
+        self.fields = layout.fields
         self.first_row = program_id(1) * self.block.m
         self.first_source_row = layout.blocks.first_source_row(program_id(1))
 
@@ -286,7 +296,7 @@ class _Block:
             element["taps"] = self.inputs["taps"][here].astype(dtypes.INT32)
         elif self.problem.keeps_taps:
             element["taps"] = jnp.zeros(self.block.n, dtypes.INT32)
-        return element
+        return scans.as_candidate(element) if self.layout.selects_as_lax else element
 
     def _write(self, scanned: int, place: Place, element: Results) -> None:
         here = self._within(scanned, place)
@@ -296,6 +306,8 @@ class _Block:
             return
         if self.problem.kind == "average":
             element = {"result": element["result"] / windows.divisor(self.axes, place, self.dtype)}
+        elif self.layout.selects_as_lax:
+            element = scans.as_winner(element, self.problem.window_size)
         for name in self.problem.results:
             self.outputs[name][int32(0), *here] = element[name].astype(self.outputs[name].dtype)
 

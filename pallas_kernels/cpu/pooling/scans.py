@@ -13,7 +13,7 @@ import numpy as np
 
 from pallas_kernels.language import summation
 from pallas_kernels.language.indices import Index, int32
-from pallas_kernels.problems import Results
+from pallas_kernels.problems import Results, dtypes
 
 # The tap of a place that won nothing. No shift by a window brings it up to 0, or makes it wrap round.
 _NO_TAP = np.int32(-(2**30))
@@ -37,6 +37,11 @@ class Scan(Protocol):
 def larger(earlier: Results, later: Results) -> Results:
     """The first maximum wins a tie, and the last NaN beats all."""
     value = later["result"]
+    if "selected" in earlier:
+        is_nan = value != value
+        wins = is_nan | (later["selected"] > earlier["selected"])
+        chosen = {name: jnp.where(wins, later[name], earlier[name]) for name in ("selected", "taps")}
+        return chosen | {"result": jnp.where(is_nan, value, earlier["result"])}
     if "taps" not in earlier:  # The inner choice is one instruction.
         return {
             "result": jnp.where(
@@ -45,6 +50,23 @@ def larger(earlier: Results, later: Results) -> Results:
         }
     wins = (value > earlier["result"]) | (value != value)
     return {name: jnp.where(wins, later[name], earlier[name]) for name in earlier}
+
+
+def as_candidate(element: Results) -> Results:
+    """For a pool that `selects_as_lax`, where whatever follows a NaN takes its place.
+
+    So a NaN stands for the lowest value at the next tap, under "selected". "result" only remembers the NaN.
+    """
+    value = element["result"]
+    selected = jnp.where(value != value, dtypes.lowest(value.dtype), value)
+    return {"result": value, "selected": selected, "taps": element["taps"] + (value != value)}
+
+
+def as_winner(candidate: Results, window_size: int) -> Results:
+    """The inverse of `as_candidate`, for a whole window. If nothing beat the lowest value, tap 0 wins."""
+    value, selected, taps = (candidate[name] for name in ("result", "selected", "taps"))
+    taps = jnp.where((value != value) | (selected > dtypes.lowest(value.dtype)), taps, 0)
+    return {"result": jnp.where(value != value, value, selected), "taps": jnp.minimum(taps, window_size - 1)}
 
 
 class Maximum:
