@@ -16,10 +16,14 @@ import jax
 import numpy as np
 from absl import app, flags
 
+import cubek_jax as ck
 from benchmarks import harness
 from cubek_jax.tools.trainer import resnet
 from cubek_jax.tools.trainer.resnet import Ops, Tensor, Weights
 
+_CUBEK = Ops(
+    ck.conv, lambda x: ck.max_pool(x, 3, 2, 1), lambda x: ck.adaptive_avg_pool(x, 1)[:, 0, 0], ck.matmul
+)
 BATCH = flags.DEFINE_integer("batch", 8, "Images per step.", lower_bound=2)
 SIZE = flags.DEFINE_integer("size", 224, "The images' side in pixels.", lower_bound=1)
 PROFILE = flags.DEFINE_bool("profile", False, "Print where the time of our step goes.")
@@ -156,12 +160,12 @@ def build(spec: harness.Spec) -> harness.Case:
         return resnet.train_step(functools.partial(spec["model"], ops), _RATE, *args)[::2]
 
     args = jax.device_put((weights, images, labels))
-    ours, xla = (harness.jitted(functools.partial(step, ops), *args) for ops in (resnet.CUBEK, resnet.XLA))
+    ours, xla = (harness.jitted(functools.partial(step, ops), *args) for ops in (_CUBEK, resnet.XLA))
     rivals = {harness.OURS: ours} | ({"xla": xla} if "xla" in harness.peers() else {})
     if "torch" in harness.peers():
         rivals["torch"] = _torch_step(spec["model"], weights, images, labels)
     if PROFILE.value:
-        _profile(functools.partial(step, resnet.CUBEK), *args)
+        _profile(functools.partial(step, _CUBEK), *args)
     return harness.Case(spec["name"], spec["name"], rivals, tolerance=1e-2, expected=xla)
 
 

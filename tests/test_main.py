@@ -28,7 +28,7 @@ def test_it_trains_on_the_users_data(tmp_path):
     assert (
         "(4, 64, 64, 1)" in done.stdout
         and "matches plain JAX" in done.stdout
-        and "median step" in done.stdout
+        and "median step: ck.jit" in done.stdout
     )
 
 

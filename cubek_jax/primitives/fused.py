@@ -80,7 +80,7 @@ def compiling() -> Launch:
 
 def _run(op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]) -> list[jax.Array]:
     remaining, names = iter(leaves), problem.constants if isinstance(problem, Fused) else ()
-    known = dict(zip(names, map(np.asarray, constants), strict=True))
+    known: dict[str, Any] = dict(zip(names, map(np.asarray, constants), strict=True))
     operands = known | {
         name: jax.tree.map(lambda leaf: lax.reshape(next(remaining), leaf.shape), operand)
         for name, operand in problem.operands.items()

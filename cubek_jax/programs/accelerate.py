@@ -45,8 +45,7 @@ def accelerate(fn: Function, *, algorithm: str = "direct") -> Function:
     Each `jit` and loop inside it is also fused, as by `ck.jit`.
 
     It reaches into `jit`, control flow, `checkpoint`, `shard_map` and custom derivatives, and composes with
-    every transformation, forward mode included. Results are lax's, up to the order of each sum, except that
-    the gradient of a max pool follows `max_pool`'s rules for ties and NaNs.
+    every transformation, forward mode included. Results are lax's, up to the order of each sum.
 
     Args:
       fn: any callable, such as a loss function or a Flax or Equinox module. Its arguments reach it unchanged.

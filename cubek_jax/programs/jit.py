@@ -27,8 +27,7 @@ def jit(fn: Function | None = None, /, *, algorithm: str = "direct", **options: 
     """`jax.jit`, with the whole program on these kernels and the work between them fused into them.
 
     It sees the program after differentiation, wherever `jax.grad` stands. Sums may be reordered, and products
-    and additions contracted, and the gradient of a max pool follows `max_pool`'s rules for ties and NaNs. On
-    any platform but the CPU it is `jax.jit`.
+    and additions contracted. On any platform but the CPU it is `jax.jit`.
 
     Args:
       fn: the function to compile. Without it, the result is a decorator.

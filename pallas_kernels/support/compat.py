@@ -254,7 +254,7 @@ def standing_for(function: Function, jitted: Any) -> Function:
         return compile_and_call(*args, **kwargs)
 
     cache_miss.__wrapped__ = function  # type: ignore[attr-defined]
-    result = type(jitted).__new__(type(jitted))
+    result = jitted.__new__(type(jitted))
     result.__setstate__(state | {"cache_miss": cache_miss})
     wraps(function)(result)
     result._fun, result._jit_info = jitted._fun, jitted._jit_info

@@ -154,14 +154,16 @@ def test_extreme_inputs(seed):
             return Program(1000 + seed, weights)(x)
 
         function = layers.step(forward) if seed % 2 else forward
+        # The maximum of XLA's library of reductions drops NaNs.
+        in_xla = jax.jit(function, compiler_options={"xla_cpu_experimental_ynn_fusion_type": ""})
         for name, extreme in EXTREMES.items():
             x = extreme(ordinary, rng)
             actual, expected = (
                 layers.fused(function, x, drawing.weights),
-                jax.jit(function)(x, drawing.weights),
+                in_xla(x, drawing.weights),
             )
             # What rounding alone does, in a program that it may throw far off.
-            nearby = [jax.jit(function)(x * (1 + i * 2.0**-50), drawing.weights) for i in (-1, 1)]
+            nearby = [in_xla(x * (1 + i * 2.0**-50), drawing.weights) for i in (-1, 1)]
             for ours, theirs, *others in zip(*map(jax.tree.leaves, (actual, expected, *nearby)), strict=True):
                 assert_no_less_right(*map(np.asarray, (ours, theirs, others)), name)
 

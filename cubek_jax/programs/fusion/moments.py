@@ -108,7 +108,7 @@ class Sums:
     def _negated(self, node: Node, spread: Spread, folding: arithmetic.Folding) -> Node | None:
         terms, axes = self._terms(node, spread)
         total = self._along(terms[0], axes, folding) if terms else None
-        return total and views.dense(self.builder, self._apply(lax.neg_p, total))
+        return views.dense(self.builder, self._apply(lax.neg_p, total)) if total else None
 
     def _deviations(self, node: Node, spread: Spread) -> _Deviations | None:
         """The node as an array less its own mean along the axes that `spread` lacks, if it is that."""

@@ -270,9 +270,8 @@ def _reduce(reader: _Reader, equation: Equation, x: View) -> list[View] | None:
 
 def _folded(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: np.dtype) -> View:
     """A half type is summed in f32, and rounded once."""
-    if kind != "sum":
-        folding = functools.partial(arithmetic.fold, reader, kind)
-    else:
+    folding: arithmetic.Folding = functools.partial(arithmetic.fold, reader, kind)
+    if kind == "sum":
         x, folding = _converted(reader, x, dtypes.accumulator(x.node.dtype)), moments.Sums(reader).of
     return _converted(reader, arithmetic.folded(reader, kind, x, axes, folding), dtype)
 

@@ -129,10 +129,12 @@ def _in_lax(node: Node, operands: Sequence[Value]) -> Value:
             results = operation.primitive.bind(*map(_shaped, operands, shapes), **dict(operation.parameters))
             return results if operation.primitive.multiple_results else [results]
         case nodes.Anchor(_, problem):
-            leaves, tree = jax.tree.flatten(collections.OrderedDict(problem.operands))
-            shaped = [_shaped(operand, leaf.shape) for operand, leaf in zip(operands, leaves, strict=True)]
-            results = xla.run(problem, dict(tree.unflatten(shaped)))
-            return [results[name] for name in problem.results]
+            remaining = iter(operands)
+            arrays = {
+                name: jax.tree.map(lambda leaf: _shaped(next(remaining), leaf.shape), operand)
+                for name, operand in problem.operands.items()
+            }
+            return list(map(xla.run(problem, arrays).get, problem.results))
         case nodes.Opaque(equation):
             captured = {
                 i: x.op.array for i, x in enumerate(node.operands) if isinstance(x.op, nodes.Captured)

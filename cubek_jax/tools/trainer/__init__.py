@@ -1,1 +1,1 @@
-"""Trains ResNet-18 through the kernels, beside plain JAX. docs/trainer.md describes its data."""
+"""Trains a plain JAX ResNet-18 under `ck.jit` and `jax.jit`. docs/trainer.md describes its data."""

@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from absl import app, flags, logging
 
+import cubek_jax as ck
 from cubek_jax.tools.trainer import dataset, resnet
 
 BATCH = flags.DEFINE_integer("batch", 8, "Images per step.", lower_bound=2)
@@ -114,13 +115,15 @@ def main(argv: Sequence[str]) -> None:
     images, labels = _loaded(DATA.value) if DATA.value else _generated(rng)
     batch = functools.partial(_batch, images, labels, rng.permutation(len(images)))
     weights = jax.device_put(resnet.initial_weights(rng, images.shape[-1], max(int(labels.max()) + 1, 2)))
-    say(f"ResNet-18 on {DATA.value or 'generated images'}, batches of {batch(0)[0].shape}")
+    say(f"ResNet-18 in plain JAX, on {DATA.value or 'generated images'}, batches of {batch(0)[0].shape}")
 
-    steps, firsts = {}, {}
-    for name, ops in {"cubek-jax": resnet.CUBEK, "plain JAX": resnet.XLA}.items():
-        say(f"compiling {name} ...", end=" ")
-        model = functools.partial(resnet.resnet18, ops)
-        steps[name] = jax.jit(functools.partial(resnet.train_step, model, RATE.value))
+    firsts = {}
+    train_step = functools.partial(
+        resnet.train_step, functools.partial(resnet.resnet18, resnet.XLA), RATE.value
+    )
+    steps = {"ck.jit": ck.jit(train_step), "jax.jit": jax.jit(train_step)}
+    for name in steps:
+        say(f"compiling with {name} ...", end=" ")
         firsts[name], seconds = _timed(steps[name], weights, *batch(0))
         say(f"{seconds:.1f} s with its first step")
     say(f"matches plain JAX: {compare(*firsts.values())}")
@@ -130,8 +133,8 @@ def main(argv: Sequence[str]) -> None:
         results = {name: _timed(function, weights, *batch(step)) for name, function in steps.items()}
         for name, (_, seconds) in results.items():
             times[name].append(seconds)
-        loss, _, weights = results["cubek-jax"][0]
+        loss, _, weights = results["ck.jit"][0]
         spent = ", ".join(f"{name} {1e3 * seconds[-1]:.0f} ms" for name, seconds in times.items())
         say(f"step {step + 1}/{STEPS.value}: loss {loss:.4f} ({spent})")
     ours, theirs = (1e3 * statistics.median(seconds) for seconds in times.values())
-    say(f"median step: cubek-jax {ours:.0f} ms, plain JAX {theirs:.0f} ms; {theirs / ours:.2f}x as fast")
+    say(f"median step: ck.jit {ours:.0f} ms, jax.jit {theirs:.0f} ms; {theirs / ours:.2f}x as fast")

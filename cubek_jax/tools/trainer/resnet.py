@@ -1,4 +1,4 @@
-"""ResNet-18 as plain functions of a dict of weights, over either these kernels or lax's.
+"""ResNet-18 as plain functions of a dict of weights, over lax's ops or, in the benchmarks, others.
 
 The weights have torchvision's names, with channels last.
 """
@@ -12,8 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-
-import cubek_jax as ck
 
 Tensor = Any  # An array of NumPy or JAX, or in the benchmarks one of PyTorch.
 Weights = dict[str, Tensor]
@@ -34,7 +32,7 @@ def _normalize(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
 
 
 class Ops(NamedTuple):
-    """What a model is built from. `CUBEK` and `XLA` share the last three, which are plain `jnp`."""
+    """What a model is built from. The last three are plain `jnp` by default."""
 
     conv: Callable[..., Tensor]
     max_pool: Callable[[Tensor], Tensor]
@@ -56,9 +54,6 @@ def _lax_max_pool(x: jax.Array) -> jax.Array:
     )
 
 
-CUBEK = Ops(
-    ck.conv, lambda x: ck.max_pool(x, 3, 2, 1), lambda x: ck.adaptive_avg_pool(x, 1)[:, 0, 0], ck.matmul
-)
 XLA = Ops(_lax_conv, _lax_max_pool, lambda x: x.mean((1, 2)), lambda x, w, bias: x @ w + bias)
 
 

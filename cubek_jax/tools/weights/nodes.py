@@ -34,6 +34,7 @@ def branch(node: object) -> Branch | None:
     """None for a leaf."""
     if type(node) is dict:  # JAX would sort its keys, and a module's may be both names and numbers.
         return Branch(node, lambda children: dict(zip(node, children, strict=True)), dict)
+    structure: Any  # Its class has no stubs.
     pairs, structure = tree_util.tree_flatten_with_path(node, is_leaf=lambda other: other is not node)
     if is_quantized(node) or node is None or (pairs and not pairs[0][0]):
         return None
@@ -56,6 +57,7 @@ def with_leaves(tree: Tree, leaves: Sequence[object]) -> Tree:
     built: dict[tuple[int, ...], tuple[object, object]] = {}
 
     def rebuilt(node: object) -> Any:
+        structure: Any
         children, structure = jax.tree.flatten(node, lambda other: other is not node or is_quantized(other))
         if structure.node_data() is None:
             return next(remaining)
