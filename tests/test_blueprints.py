@@ -71,7 +71,10 @@ def test_shared_packing_of_stride_phases_and_uneven_splits(backend):
 def test_the_vector_width_follows_from_the_tile(lanes):
     forced = ck.Blueprint((1, lanes, 1), (2, 1, 1), (4, 4, 8))
     assert set(
-        re.findall(r"fmul contract <(\d+) x", kernel("matmul", random((8, 8), (8, 32)), blueprint=forced).ir)
+        re.findall(
+            r"call <(\d+) x float> @llvm.fmuladd",
+            kernel("matmul", random((8, 8), (8, 32)), blueprint=forced).ir,
+        )
     ) == {str(lanes)}
 
 

@@ -103,14 +103,12 @@ def test_options_that_only_compare_equal_stay_apart():
 def test_accelerate_runs_no_rule_for_a_second_call_and_leaves_plain_calls_plain():
     x, w = jnp.ones((1, 8, 6, 6)), jnp.ones((8, 8, 3, 3))
     layer = jax.jit(lambda x: lax.conv(x, w, (1, 1), "SAME"))
-    # The two differ where a max pool's window holds a NaN.
-    pool = jax.jit(
-        jax.grad(lambda x: lax.reduce_window(x, -np.inf, lax.max, (1, 2, 1), (1, 2, 1), "VALID").sum())
-    )
-    nans = jnp.tile(jnp.float32([np.nan, 1])[None, :, None], (1, 1, 2))
+    # The two differ in a long sum, where XLA adds the terms in their order, and loses all but the first.
+    pool = jax.jit(lambda x: lax.reduce_window(x, 0.0, lax.add, (2000,), (2000,), "VALID"))
+    terms = jnp.ones(2000).at[0].set(2**24)
 
     def model():
-        return jnp.tanh(layer(x) + lax.conv(x, w, (1, 1), "SAME")), pool(nans)
+        return jnp.tanh(layer(x) + lax.conv(x, w, (1, 1), "SAME")), pool(terms)
 
     plain, accelerated = model(), ck.accelerate(model)()
     assert (plain[1] != accelerated[1]).all()

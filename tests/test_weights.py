@@ -34,19 +34,19 @@ def choices(shapes, *arguments, **options):
 
 def test_what_the_defaults_choose():
     quantized = {
-        "w_table": ((9000, 256), ("int8", 128, -2)),
+        "table_w": ((9000, 256), ("int8", 128, -2)),
         "position_embeddings": ((512, 256), ("int8", 128, -2)),
-        "w_narrow": ((256, 1024), ("int4", 16, -2)),
-        "w_wide": ((2048, 8192), ("int4", 32, -2)),
-        "w_stack": ((4, 256, 256), ("int4", 16, -2)),
-        "w_heads": ((2048, 16, 80), ("int4", 16, -1)),
-        "w_grouped": ((3, 3, 16, 512), ("int4", 16, -2)),
-        "w_channels_first": ((64, 72, 3, 3), ("int4", 12, -3)),
+        "narrow_w": ((256, 1024), ("int4", 16, -2)),
+        "wide_w": ((2048, 8192), ("int4", 32, -2)),
+        "stack_w": ((4, 256, 256), ("int4", 16, -2)),
+        "heads_w": ((2048, 16, 80), ("int4", 16, -1)),
+        "grouped_w": ((3, 3, 16, 512), ("int4", 16, -2)),
+        "channels_first_w": ((64, 72, 3, 3), ("int4", 12, -3)),
     }
     others = {
-        "w_vector": (50_000,),
-        "w_small": (64, 64),
-        "w_depthwise": (7, 7, 1, 1024),
+        "vector_w": (50_000,),
+        "small_w": (64, 64),
+        "depthwise_w": (7, 7, 1, 1024),
         "layers.attn_bias": (80, 1024),
     }
     shapes = {name: shape for name, (shape, _) in quantized.items()} | others
@@ -60,11 +60,21 @@ def test_only_what_is_named_like_a_weight_is_taken_for_one():
         *("kernel", "Dense_0/kernel", "model.layers.3.mlp.up_proj.weight", "mlp/~/linear_0/w", "embeddings"),
         *("wq", "W_O", "w1", "w_gate", "wte", "k_proj", "fc1", "up", "lm_head", "weight_ih_l0", "layers.0"),
         *("recurrent_kernel", "token_embedding", "opt.decoder.fc1.weight", "norm.linear.kernel"),
+        *("fc_mu.kernel", "ln_proj/w", "c_attn", "embed_tokens", "w_query", "W_in"),
     ]
     others = [
         *("b_up", "up_b", "cached_key", "cache.0.1", "k", "value", "rope_freqs", "table", "covariance"),
         *("layers.input_layernorm.weight", "ln_1.weight", "ln1_w", "attn_bias", "weight_scale"),
         *("opt_state.0.trace.kernel", "nu.kernel", "batch_stats.conv", "out_buffer", "weights.b", "таблица"),
+        *(
+            "w_bias",
+            "W_cos_table",
+            "rms_att_weight",
+            "bn1.weight",
+            "layer_scale.weight",
+            "rotary_emb",
+            "hidden",
+        ),
     ]
     assert set(choices(dict.fromkeys(weights + others, (80, 1024)))) == set(weights)
 
@@ -82,6 +92,18 @@ def test_a_flax_cache_and_an_optimizers_moments_stay():
     pairs, _ = jax.tree.flatten_with_path(jax.eval_shape(small), is_quantized)
     paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, q in pairs if is_quantized(q)]
     assert paths == [f"0.params.{name}.kernel" for name in ("key", "out", "query", "value")]
+
+
+def test_a_stack_of_vectors_and_flaxs_state_stay_whatever_their_names():
+    from flax import nnx
+
+    def small():
+        stacks = [(jnp.ones((80, 256, 256)), jnp.ones((80, 256))), {"weight": jnp.ones((80, 256))}]
+        boxes = [{"weight": box(jnp.ones((256, 256)))} for box in (nnx.Param, nnx.Cache, nnx.BatchStat)]
+        return ck.quantize_tree([stacks, boxes])
+
+    leaves = jax.tree.leaves(jax.eval_shape(small), is_quantized)
+    assert list(map(is_quantized, leaves)) == [True, False, False, True, False, False]
 
 
 def test_the_user_sees_what_was_chosen(capsys):
@@ -251,12 +273,12 @@ HOLDERS = {
 @pytest.mark.parametrize("name", HOLDERS)
 def test_an_array_that_is_no_leaf_is_refused_by_its_path(file, name):
     tree = {"model": {"layer": HOLDERS[name](jnp.ones(3))}}
-    with pytest.raises(TypeError, match="model/layer holds an array"):
+    with pytest.raises(TypeError, match=r"model/layer\S* holds an array"):
         ck.save(file, tree)
     assert not file.exists()
     without = {"static": Layer(None, abs), "Partial": jax.tree_util.Partial(abs)}.get(name, abs)
     ck.save(file, {"model": {"layer": without}})
-    with pytest.raises(TypeError, match=r"in like, .* model/layer holds an array"):
+    with pytest.raises(TypeError, match=r"in like, model/layer\S* holds an array"):
         ck.load(file, like=tree)
 
 
@@ -267,6 +289,28 @@ def test_functions_without_arrays_are_the_templates_and_a_partial_of_jax_is_fill
     ck.save(file, [jax.tree_util.Partial(jnp.multiply, jnp.arange(3)), *functions])
     scale, *opened = ck.load(file, like=[jax.tree_util.Partial(jnp.multiply, jnp.zeros(3, int)), *functions])
     assert scale(2).tolist() == [0, 2, 4] and opened == functions
+
+
+def test_a_train_state_may_hold_scalars_and_any_other_static_array_is_named(file):
+    import optax
+    from flax.training.train_state import TrainState
+
+    def state(rate):
+        return TrainState.create(apply_fn=abs, params={"w": jnp.ones(3)}, tx=optax.adam(rate))
+
+    ck.save(file, state(jnp.sqrt(4.0)))
+    assert ck.load(file, like=state(jnp.sqrt(4.0))).params["w"].tolist() == [1, 1, 1]
+    with pytest.raises(TypeError, match=r"tx holds an array, float32\[3\], in a static field"):
+        ck.save(file, state(jnp.ones(3)))
+
+
+def test_a_template_that_shares_loses_no_bit_and_one_that_does_not_gets_its_own_dicts(file):
+    layer = {"w": jnp.zeros(2)}
+    ck.save(file, [layer, {"w": -layer["w"]}])
+    assert np.signbit(ck.load(file, like=[layer, layer])[1]["w"]).all()
+    ck.save(file, [layer, layer])
+    first, second = ck.load(file, like=[layer, dict(layer)])
+    assert first is not second
 
 
 def test_a_layer_that_stands_twice_stays_one(file):

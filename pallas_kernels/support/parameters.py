@@ -21,6 +21,7 @@ _KNOWN = {
     "convert_element_type": "new_dtype weak_type sharding",
     "custom_jvp_call": "call_jaxpr jvp_jaxpr_fun num_consts symbolic_zeros",
     "custom_vjp_call": "call_jaxpr fwd_jaxpr_thunk num_consts bwd out_trees symbolic_zeros",
+    "device_put": "devices srcs copy_semantics",
     "dot_general": _PRODUCT,
     "dynamic_slice": "slice_sizes",
     "eval_jaxpr": "call_jaxpr jaxpr",

@@ -98,6 +98,7 @@ def summed(s):
 
 ONCE = {
     "sum": summed,
+    "put": lambda s: jax.device_put(TABLE).sum(-1) * s,
     "variance": lambda s: jnp.exp(TABLE).var((1, 2))[:, None] * s,
     "sort": lambda s: jnp.sort(TABLE * 2)[..., 3] + s,
     "product": lambda s: (jnp.asarray(ROWS) @ LAYER).sum() * s,
@@ -141,3 +142,15 @@ def test_weights_that_a_loop_captures_are_packed_once():
 
     assert packed_once(function, IMAGES) == [["w"]]
     assert layers.errors(layers.fused(function, IMAGES), jax.jit(function)(IMAGES)).max() < 1e-5
+
+
+def test_many_branches_share_one_large_array_and_a_loop_is_left_for_the_call():
+    w = jnp.asarray(random((1024, 1024))[0])
+
+    def function(x):
+        for _ in range(4):
+            x = lax.cond(x[0, 0] > 0, lambda x: jnp.tanh(x @ w), jnp.sin, x)
+        return x + lax.fori_loop(0, 10**9, lambda _, table: jnp.tanh(table), TABLE).sum()
+
+    # Its text has two digits to a byte.
+    assert len(ck.jit(function).lower(jnp.ones((64, 1024))).as_text()) < 3 * w.nbytes

@@ -98,6 +98,8 @@ def test_an_infinite_weight_meets_the_zeros_that_were_padded(channels):
 
 WIDENED = {
     "sigmoid": lambda a, b: jnp.log1p(-jax.nn.sigmoid(a).astype(F32)).mean(),
+    "cast back": lambda a, b: jnp.log1p(-jax.nn.sigmoid(a.astype(F32)).astype(a.dtype).astype(F32)).mean(),
+    "checkpoint": lambda a, b: jnp.log1p(-jax.checkpoint(jax.nn.sigmoid)(a).astype(F32)).mean(),
     "product": lambda a, b: (a * b).astype(F32),
     "chain": lambda a, b: (jax.nn.silu(a * b + a) * b).sum(1, F32),
     "maximum": lambda a, b: jnp.log1p(-jax.nn.sigmoid(a)).min(1),
@@ -133,6 +135,23 @@ def test_a_rounding_that_the_program_asks_for_stays():
     total, lost, product, are_equal = layers.fused(function, 100 + a, b)
     np.testing.assert_array_equal(F32(total) + lost, F32(100 + a) + F32(b))
     assert (product == F32((100 + a) * b)).all() and are_equal.all()
+
+
+def test_a_program_can_measure_the_error_of_a_cast():
+    def function(x):
+        return jnp.square(jnp.exp(x).astype(BF16).astype(F32) - jnp.exp(x)).mean()
+
+    (x,) = random((256, 256))
+    np.testing.assert_allclose(layers.fused(function, x), function(x), rtol=1e-2)
+
+
+def test_the_gradient_of_flaxs_attention_in_bf16():
+    from flax import linen
+
+    layer, (x,) = linen.SelfAttention(8, dtype=BF16), random((4, 16, 64))
+    gradient = jax.grad(lambda x, weights: (layer.apply(weights, x).astype(F32) ** 2).sum())
+    weights = jax.jit(layer.init)(jax.random.key(0), x)
+    assert layers.errors(ck.jit(gradient)(x, weights), jax.jit(gradient)(x, weights)) < 2e-2
 
 
 def test_a_tail_rounds_as_lax_does():

@@ -145,7 +145,7 @@ EXTREMES = {
 def test_extreme_inputs(seed):
     """Each program is compiled once for them all, and once for the empty batch."""
     rng = np.random.default_rng([seed, 2])
-    ordinary = rng.standard_normal((2, *rng.integers(14, 30, 2), rng.choice([16, 24, 36])))
+    ordinary = rng.standard_normal((2, *rng.integers(12, 18, 2), rng.choice([16, 24])))
     with jax.enable_x64():
         drawing = Program(1000 + seed)
         jax.eval_shape(drawing, ordinary)

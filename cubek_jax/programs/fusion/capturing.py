@@ -6,7 +6,9 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from cubek_jax.programs.fusion import running, storing
+from cubek_jax.primitives import fused
+from cubek_jax.programs import marking
+from cubek_jax.programs.fusion import kernels, running, storing
 from cubek_jax.programs.fusion.graph import (
     SEVERAL,
     Argument,
@@ -17,6 +19,7 @@ from cubek_jax.programs.fusion.graph import (
     Move,
     Node,
     Opaque,
+    Readers,
     in_order,
 )
 from pallas_kernels.support import compat, jaxprs
@@ -26,10 +29,12 @@ Evaluate = Callable[[Sequence[Node]], Sequence[ArrayLike]]
 # A result may be so many times as large as what it came from, as floats are beside bytes, or have so many
 # bytes. A larger one would swell the executable.
 _MOST_GROWTH, _FEW_BYTES = 4, 16 << 20
-# These have no effect that JAX knows of. But they run the user's code, may never end, or ask to be left be.
-_LEFT_FOR_THE_CALL = frozenset(
-    {"device_put", "ffi_call", "optimization_barrier", "pallas_call", "pure_callback", "rng_uniform", "while"}
-)
+# These have no effect for JAX. But they run the user's code, take unbounded time, or ask to be left be.
+_LEFT_FOR_THE_CALL = {
+    *("ffi_call", "pallas_call", "pure_callback", "rng_uniform"),
+    *("scan", "while"),
+    *("device_put", "optimization_barrier"),
+}
 
 
 def precompute(graph: Graph, evaluate: Evaluate) -> None:
@@ -46,6 +51,25 @@ def precompute(graph: Graph, evaluate: Evaluate) -> None:
             needed.update(node.operands)
     for node, array in zip(chosen, evaluate(chosen) if chosen else (), strict=True):
         node.op, node.operands, node.is_activation = Captured(array), (), False
+    _pass_into_bodies(graph.readers())
+
+
+def _pass_into_bodies(readers: Readers) -> None:
+    """Each body of a loop or a branch gets a copy, unless many would get one of a large array."""
+
+    def is_passed(node: Node) -> bool:
+        equations = (each.op.equation for each in readers[node] if each and isinstance(each.op, Opaque))
+        copies = sum(len(list(jaxprs.bodies(equation))) for equation in equations)
+        return copies <= storing.MOST_COPIES or copies * node.nbytes <= _FEW_BYTES
+
+    for node in readers:
+        if isinstance(node.op, Opaque):
+            arrays = {
+                place: operand.op.array
+                for place, operand in enumerate(node.operands)
+                if isinstance(operand.op, Captured) and is_passed(operand)
+            }
+            node.op = Opaque(node.op.equation.replace(params=marking.with_captured(node.op.equation, arrays)))
 
 
 def _is_pure(node: Node) -> bool:
@@ -84,7 +108,8 @@ def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
 
     @jax.jit  # The arrays are its arguments, since XLA's own folding is slow.
     def run(*given: jax.Array) -> list[jax.Array]:
-        return running.in_xla(graph, dict(zip(arrays, given, strict=True)))
+        values, shapes = dict(zip(arrays, given, strict=True)), [node.shape for node in nodes]
+        return running.run(graph, kernels.kernels(graph), fused.compiling(), values, shapes)
 
     with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
         return jax.device_get(run(*jax.device_put(list(arrays.values()), cpu)))

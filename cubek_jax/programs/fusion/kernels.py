@@ -25,8 +25,6 @@ from pallas_kernels.problems.sweep import Sink, Term
 
 # Below this many elements, XLA's loop takes no longer than calling a kernel, and needs no compiling of ours.
 _SMALLEST_SWEEP = 1 << 14
-# Each product keeps a packed copy of a captured factor. These suffice for a layer and its input gradient.
-_MOST_COPIES = 2
 
 
 class Kernel(NamedTuple):
@@ -138,7 +136,7 @@ class _Writer(NamedTuple):
         return Kernel(anchor.op.name, anchor.scope, problem, operands, results, list(constants.values()))
 
     def _is_packed_once(self, captured: Node, reader: Problem) -> bool:
-        return isinstance(reader, Product) and len(self.readers[captured]) <= _MOST_COPIES
+        return isinstance(reader, Product) and len(self.readers[captured]) <= storing.MOST_COPIES
 
     def _sweep(
         self, members: Sequence[Node], roots: Sequence[Node], *first: Leaf

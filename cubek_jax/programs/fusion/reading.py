@@ -107,7 +107,8 @@ def _is_plain(aval: object) -> bool:
 def _rule_for(equation: Equation) -> Rule | None:
     if compat.is_annotated(equation) or not jaxprs.is_understood(equation):
         return None
-    if equation.primitive.name in jaxprs.CALLS:
+    # Until it is differentiated, a checkpoint is only a call.
+    if equation.primitive.name in jaxprs.CALLS or equation.params.get("differentiated") is False:
         return _call
     if not all(_is_plain(atom.aval) for atom in (*equation.invars, *equation.outvars)):
         return None
@@ -208,6 +209,11 @@ def _reversal(node: Node) -> Node | None:
 def _elementwise(reader: _Reader, equation: Equation, *operands: View) -> list[View]:
     operation = Operation(equation.primitive, tuple(equation.params.items()))
     return [arithmetic.mapped(reader, operation, operands, _result(equation).dtype)]
+
+
+@_rule("device_put")
+def _put(reader: _Reader, equation: Equation, *operands: View) -> Sequence[View] | None:
+    return None if any(equation.params["devices"]) else operands
 
 
 @_rule(*IDENTITIES)

@@ -8,8 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cubek_jax.primitives import fused, xla
-from cubek_jax.programs import marking
+from cubek_jax.primitives import fused
 from cubek_jax.programs.fusion import graph as nodes
 from cubek_jax.programs.fusion import storing
 from cubek_jax.programs.fusion.graph import Graph, Node, in_order
@@ -26,25 +25,10 @@ def run(
     graph: Graph,
     kernels: Sequence[Kernel],
     launch: fused.Launch,
-    arguments: Sequence[Value],
+    given: Mapping[Node, Value],
     shapes: Sequence[Shape],
 ) -> list[Value]:
-    """The graph's results, in these shapes."""
-    given = {node: arguments[node.op.number] for node in graph.nodes() if isinstance(node.op, nodes.Argument)}
-    return list(map(_shaped, _results(graph, kernels, launch, given), shapes))
-
-
-def in_xla(graph: Graph, given: Mapping[Node, Value]) -> list[Value]:
-    """The graph's results, with no kernel, from the values of some of its nodes."""
-    return [
-        _shaped(value, node.shape)
-        for value, node in zip(_results(graph, [], fused.describe, given), graph.results, strict=True)
-    ]
-
-
-def _results(
-    graph: Graph, kernels: Sequence[Kernel], launch: fused.Launch, given: Mapping[Node, Value]
-) -> list[Value]:
+    """The graph's results, in these shapes, from the values of its arguments and of any other nodes."""
     givers = {node: kernel for kernel in kernels for node in kernel.results.values()}
     values = dict(given)
     order = in_order([*graph.effects, *graph.results], lambda node: givers.get(node, node).operands)
@@ -59,11 +43,14 @@ def _results(
             values[node] = formula.rounded_in_xla(_in_lax(node, operands))
         else:
             values[node] = _in_lax(node, operands)
-    return [values[node] for node in graph.results]
+    return [_shaped(values[node], shape) for node, shape in zip(graph.results, shapes, strict=True)]
 
 
 def _shared_products(order: Sequence[Node], givers: Mapping[Node, Kernel]) -> set[Node]:
-    """The products of XLA's that must have the same bits for all their readers."""
+    """The products of XLA's that must have the same bits for all their readers.
+
+    Those are `exact` that a kernel or a fold reads, that are tested for equality, or that are spread.
+    """
     readers, exact = collections.Counter[Node](), set[Node]()
     for node in reversed(order):
         operands = givers.get(node, node).operands
@@ -128,17 +115,6 @@ def _in_lax(node: Node, operands: Sequence[Value]) -> Value:
         case nodes.Rearrange(operation, shapes):
             results = operation.primitive.bind(*map(_shaped, operands, shapes), **dict(operation.parameters))
             return results if operation.primitive.multiple_results else [results]
-        case nodes.Anchor(_, problem):
-            remaining = iter(operands)
-            arrays = {
-                name: jax.tree.map(lambda leaf: _shaped(next(remaining), leaf.shape), operand)
-                for name, operand in problem.operands.items()
-            }
-            return list(map(xla.run(problem, arrays).get, problem.results))
         case nodes.Opaque(equation):
-            captured = {
-                i: x.op.array for i, x in enumerate(node.operands) if isinstance(x.op, nodes.Captured)
-            }
-            equation = equation.replace(params=marking.with_captured(equation, captured))
             return compat.rebind(equation, list(map(_shaped, operands, jaxprs.shapes(equation.invars))))
-    raise AssertionError(f"{node.op} has no value")
+    raise AssertionError(f"{node.op} is a kernel's, or given")

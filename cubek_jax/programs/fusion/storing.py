@@ -27,6 +27,8 @@ _WRITING = 3
 _PRODUCTS_PER_LOAD = 512
 # These bound the code of one formula, and the streams of memory that it follows.
 _LONGEST_FORMULA, _MOST_ARRAYS = 192, 8
+# Of a captured array, in the executable. These suffice for a layer and its input gradient.
+MOST_COPIES = 2
 
 
 def is_swept(node: Node) -> bool:

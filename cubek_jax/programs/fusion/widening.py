@@ -21,6 +21,7 @@ from cubek_jax.programs.fusion.graph import (
     Op,
     Opaque,
     Pick,
+    Readers,
 )
 from pallas_kernels.problems import Array, Product, dtypes
 from pallas_kernels.problems.spread import Spread
@@ -36,7 +37,14 @@ _TAKE_ROUNDED = {
 def widened(graph: Graph) -> Graph:
     readers = graph.readers()
     wide, unrounded = set[Node](), set[Node]()  # Those computed in f32, and of them those never rounded.
-    for node in filter(_can_be_wide, reversed(list(readers))):
+    only_folded = set[Node]()
+    for node in reversed(list(readers)):
+        if all(_folds(reader) or reader in only_folded for reader in readers[node]) and isinstance(
+            node.op, Map
+        ):
+            only_folded.add(node)
+        if not (_can_be_wide(node) or (node in only_folded and _ends_f32_work(node, readers))):
+            continue
         if all(reader in wide or _widens(reader) for reader in readers[node]):
             unrounded.add(node)
         if node in unrounded or any(_widens(reader) or _folds(reader) for reader in readers[node]):
@@ -64,15 +72,19 @@ def widened(graph: Graph) -> Graph:
         builder.scope, operands = node.scope, [copies[operand] for operand in node.operands]
         if node in wide:
             operands = list(map(widened_operand, node.operands))
-            in_f32[node] = copied(node, node.op, operands, _F32)
+            is_cast = node.name == "convert_element_type"
+            in_f32[node] = operands[0] if is_cast else copied(node, node.op, operands, _F32)
             copies[node] = converted(in_f32[node], _BF16)
         elif _widens(node) and node.operands[0] in wide:
             copies[node] = converted(in_f32[node.operands[0]], node.dtype)
-        else:
-            is_wide_product = any(reader in wide and reader.op == Pick(0) for reader in own if reader)
-            op = _summing_into_f32(node.op) if is_wide_product else node.op
+        elif any(reader in wide and reader.op == Pick(0) for reader in own if reader):
+            op = _summing_into_f32(node.op)
             assert op
-            copies[node] = copied(node, op, operands, node.dtype)
+            # XLA has no loop for some dots of bf16 into f32.
+            factors = [converted(x, _F32) for x in operands] if isinstance(op, Opaque) else operands
+            copies[node] = copied(node, op, factors, node.dtype)
+        else:
+            copies[node] = copied(node, node.op, operands, node.dtype)
     return Graph(*([copies[node] for node in nodes] for nodes in graph))
 
 
@@ -90,6 +102,14 @@ def _can_be_wide(node: Node) -> bool:
     if isinstance(node.op, Map):
         return node.name not in _TAKE_ROUNDED and not dict(node.op.operation.parameters).get("out_dtype")
     return node.op == Pick(0) and bool(_summing_into_f32(node.operands[0].op))
+
+
+def _ends_f32_work(node: Node, readers: Readers) -> bool:
+    """Whether it casts to bf16 a result that nothing else reads. One that measures its own error would."""
+    if node.name != "convert_element_type" or node.dtype != _BF16:
+        return False
+    (source,) = node.operands
+    return source.dtype == _F32 and isinstance(source.op, Map) and len(readers[source]) == 1
 
 
 def _summing_into_f32(op: Op) -> Op | None:

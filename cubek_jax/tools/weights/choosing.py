@@ -6,8 +6,9 @@ name must have a weight's. No list of those is complete, but one that it misses 
 
 import math
 import re
+from collections.abc import Collection, Iterable
 
-from jax.tree_util import KeyPath, keystr
+from jax.tree_util import DictKey, KeyPath, SequenceKey, keystr
 
 _FEWEST_ELEMENTS = 2**14  # A smaller array stays in the cache as floats.
 # With fewer elements across its longest axis, an array is a depthwise kernel or a stack of vectors.
@@ -16,14 +17,17 @@ _VOCABULARY_RATIO = 6  # A hidden layer is usually 4 times as wide as the model.
 
 # A name that ends in one of these is a weight's, whatever comes before.
 _WEIGHT = re.compile(r"(kernel|weight|filter|embed|embedding|proj|projection)s?|emb|w(.|te|pe|kv|qkv)?")
-# So is one that has only these, since plain JAX names a matrix for its layer.
+# So is one that has only these, since plain JAX names a matrix for its layer...
 _LAYER = re.compile(
-    r"(linear|dense|conv|layer|expert|param|head)s?|fc|ffn?|mlp|attn|qkv|up|down|gate|in|out|input|output"
-    r"|hidden|lm|classifier|unembed|ih|hh|l"
+    r"(linear|dense|conv|layer|expert|param|head|token)s?|fc|ffn?|mlp|attn|qkv|up|down|gate|out|lm|classifier"
+    r"|unembed|c"
 )
-# These hold what is named like a weight and is none: an optimizer's moments, and a stack of norms' scales.
-_OTHER = re.compile(r"optimizer|mu|nu|stats|cached?")
-_NORM = re.compile(r"\w*norm|ln[a-z]?")
+# ...or these too, after a word for a weight. Alone they might be a cache's.
+_ROLE = re.compile(r"query|key|value|in|input|output|hidden|ih|hh|[hikloqvx]")
+# These hold what is named like a weight and is none: an optimizer's moments, tables, and norms' scales.
+_OTHER = re.compile(r"optimizer|stats|cached?|rotary|rope")
+_MOMENTS = (["opt", "state"], ["mu"], ["nu"])
+_NORM = re.compile(r"\w*norm|ln[a-z]?|rms|[bg]n|scale")
 _SENSITIVE = re.compile(r"embed|\b(wte|wpe|lm_head|logits|classifier)\b", re.IGNORECASE)
 
 UNKNOWN = "its path is not a weight's"
@@ -39,22 +43,44 @@ def _words(name: str) -> list[str]:
     return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+", name)]
 
 
-def obstacle(path: KeyPath, shape: tuple[int, ...]) -> str | None:
-    """Why a float array is not taken for a weight, if it is not."""
+def obstacle(path: KeyPath, shape: tuple[int, ...], stacks: Collection[int]) -> str | None:
+    """Why a float array is not taken for a weight, if it is not. `stacks` has the tree's `stack_lengths`."""
     if math.prod(shape) < max(_FEWEST_ELEMENTS, NARROWEST * max(shape, default=1)):
         return "it is small or narrow"
+    if len(shape) == 2 and shape[0] in stacks:
+        return "it has a vector for each layer of a stack"
     names = list(filter(None, map(_words, re.split(r"[./]", dotted(path)))))
-    if not names:  # A bare array, or a list of them as Keras has.
-        return None
-    *outer, name = names
-    is_named = _WEIGHT.fullmatch(name[-1]) or name[0] == "w" or all(map(_is_known, name))
-    is_of_norm = any(map(_NORM.fullmatch, name + (outer[-1] if outer else []))) and "kernel" not in name
-    is_other = any(words[:2] == ["opt", "state"] or any(map(_OTHER.fullmatch, words)) for words in names)
-    return None if is_named and not (is_of_norm or is_other) else UNKNOWN
+    # A bare array, or a list of them as Keras has, is taken at the caller's word.
+    is_weight = _is_a_weights(names) if names else all(isinstance(key, SequenceKey | DictKey) for key in path)
+    return None if is_weight else UNKNOWN
 
 
-def _is_known(word: str) -> bool:
-    return bool(_WEIGHT.fullmatch(word) or _LAYER.fullmatch(word))
+def _is_a_weights(names: list[list[str]]) -> bool:
+    """Each is the words of one part of a path."""
+    *_, owner, name = [], *names
+    if any(words in _MOMENTS or any(map(_OTHER.fullmatch, words)) for words in names):
+        return False
+    if "kernel" not in name and any(map(_is_a_norms, (owner, name))):
+        return False
+    known = [_WEIGHT, _LAYER, _ROLE] if _WEIGHT.fullmatch(name[0]) else [_WEIGHT, _LAYER]
+    return bool(_WEIGHT.fullmatch(name[-1])) or all(
+        any(own.fullmatch(word) for own in known) for word in name
+    )
+
+
+def _is_a_norms(words: list[str]) -> bool:
+    return any(map(_NORM.fullmatch, words)) and "proj" not in words
+
+
+def stack_lengths(shapes: Iterable[tuple[int, ...]]) -> set[int]:
+    """The first axes of the stacks of matrices, as `scan` takes layers."""
+    return {shape[0] for shape in shapes if len(shape) > 2 and min(shape[-2:]) >= NARROWEST}
+
+
+def is_state(node: object) -> bool:
+    """Whether it is one of Flax's variables, such as a `Cache` or a `BatchStat`, and no parameter."""
+    classes = {kind.__name__ for kind in type(node).__mro__ if kind.__module__.startswith("flax.")}
+    return "Variable" in classes and "Param" not in classes
 
 
 def is_sensitive(path: KeyPath) -> bool:

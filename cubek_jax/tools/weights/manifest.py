@@ -38,13 +38,24 @@ def spelled(path: Path) -> str:
     return "/".join(map(str, path)) or "the root"
 
 
-def refuse_hidden_arrays(holder: object, what: str) -> None:
-    """A file has only the leaves of a tree, so any other array would silently be the template's."""
-    if (array := nodes.hidden_array(holder)) is not None:
-        raise TypeError(
-            f"{what} holds an array, {array.dtype}{list(array.shape)}, but a file has only a tree's leaves; "
-            "make it one, as jax.tree_util.Partial does with its arguments"
-        )
+def refuse_hidden_arrays(node: object, path: Path, whose: str = "the tree") -> None:
+    """A file has only the leaves of a tree, so any other array would silently be the template's.
+
+    A scalar in a static field, such as a learning rate, is a setting as a Python number is.
+    """
+    if found := nodes.branch(node):
+        array = next((array for array in nodes.hidden_arrays(found.static) if array.ndim), None)
+    else:
+        array = next(nodes.hidden_arrays(node), None)
+    if array is None:
+        return
+    fields = getattr(node, "__dict__", {}).items() if found else ()
+    holding = [name for name, field in fields if any(each is array for each in nodes.hidden_arrays(field))]
+    raise TypeError(
+        f"in {whose}, {spelled((*path, *holding[:1]))} holds an array, {array.dtype}{list(array.shape)}, "
+        f"{'in a static field' if found else 'inside a function'}, but a file has only leaves; make it one, "
+        "as jax.tree_util.Partial does its arguments, or if it is a constant save jax.tree.leaves(tree)"
+    )
 
 
 class Description:
@@ -72,7 +83,7 @@ class Description:
             stored = dataclasses.asdict(node.quantization) | {"dtype": node.dtype.name}
             return {"type": "quantized", "quantization": stored, "transposed": node.is_transposed, **leaves}
         if found := nodes.branch(node):
-            refuse_hidden_arrays(found.static, f"a static field of {spelled(path)}")
+            refuse_hidden_arrays(node, path)
             entries = {key: self._entry(child, (*path, key)) for key, child in found.children.items()}
             if type(node) in (list, tuple):
                 return {"type": type(node).__name__, "items": list(entries.values())}
@@ -85,7 +96,7 @@ class Description:
         if isinstance(node, _SCALARS):
             return {"type": "value", "value": node}
         if isinstance(node, FUNCTIONS):
-            refuse_hidden_arrays(node, f"the function at {spelled(path)}")
+            refuse_hidden_arrays(node, path)
             return {"type": "function"}
         raise TypeError(
             f"{spelled(path)} is a {type(node).__name__}, which is no array, number, string or pytree"

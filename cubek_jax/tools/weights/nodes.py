@@ -4,7 +4,7 @@ import collections
 import functools
 import gc
 import types
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -70,7 +70,7 @@ def with_leaves(tree: Tree, leaves: Sequence[object]) -> Tree:
 
 
 def is_equal(first: Any, second: Any) -> bool:
-    """Whether two trees have the same structure, dtypes and values."""
+    """Whether two trees have the same structure, dtypes and bits."""
     if first is second:
         return True
     if (one := branch(first)) and (other := branch(second)):
@@ -79,12 +79,17 @@ def is_equal(first: Any, second: Any) -> bool:
     if is_quantized(first) and is_quantized(second):
         return is_equal(*map(jax.tree.flatten, (first, second)))
     if hasattr(first, "dtype") and hasattr(second, "dtype"):
-        return (first.shape, first.dtype) == (second.shape, second.dtype) and bool((first == second).all())
+        return (first.shape, first.dtype) == (second.shape, second.dtype) and _bytes(first) == _bytes(second)
     return type(first) is type(second) and first == second
 
 
-def hidden_array(holder: object) -> jax.Array | np.ndarray | None:
-    """An array that a function or a static field holds: in a closure, a default, a `partial` or an object.
+def _bytes(array: jax.Array) -> bytes:
+    is_key = jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(array) if is_key else array).tobytes()
+
+
+def hidden_arrays(holder: object) -> Iterator[jax.Array | np.ndarray]:
+    """Those that a function or a static field holds: in a closure, a default, a `partial` or an object.
 
     Modules, classes and a function's globals are the program's, and no part of the tree.
     """
@@ -93,11 +98,11 @@ def hidden_array(holder: object) -> jax.Array | np.ndarray | None:
         item = waiting.popleft()
         # A mesh keeps its devices in an array of objects.
         if issubclass(type(item), jax.Array | np.ndarray) and item.dtype != object:
-            return item
+            yield item
+            continue
         if isinstance(item, types.FunctionType):
             held = [item.__closure__, item.__defaults__, item.__kwdefaults__, vars(item)]
         else:
             held = [] if issubclass(type(item), type | types.ModuleType) else gc.get_referents(item)
         waiting += (each for each in held if id(each) not in seen)
         seen |= {id(each): each for each in held}
-    return None

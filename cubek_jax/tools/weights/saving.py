@@ -80,7 +80,7 @@ def _fitted(stored: object, like: object, path: Path, built: dict[int, tuple[obj
     """`like`, filled. `built` has each node of either tree by its id, with what it first became."""
     held, wanted = nodes.branch(stored), nodes.branch(like)
     if held and wanted:
-        manifest.refuse_hidden_arrays(wanted.static, f"in like, a static field of {spelled(path)}")
+        manifest.refuse_hidden_arrays(like, path, "like")
         items, slots = held.children, wanted.children
         if missing := [key for key in slots if key not in items]:
             raise ValueError(f"like has {spelled((*path, missing[0]))}, but the file does not")
@@ -88,10 +88,12 @@ def _fitted(stored: object, like: object, path: Path, built: dict[int, tuple[obj
             raise ValueError(f"the file has {spelled((*path, extra[0]))}, but like does not")
         filled = wanted.rebuild(_fitted(items[key], slot, (*path, key), built) for key, slot in slots.items())
         # What either tree shares stays shared, unless the other has different things in those places.
-        earlier = [built.setdefault(id(node), (node, filled))[1] for node in (stored, like)]
+        # A plain container is no layer, so the template alone decides for that.
+        deciding = [like] if type(like) in (dict, list, tuple) else [stored, like]
+        earlier = [built.setdefault(id(node), (node, filled))[1] for node in deciding]
         return next((node for node in earlier if node is not filled and nodes.is_equal(node, filled)), filled)
     if stored is None and isinstance(like, manifest.FUNCTIONS):
-        manifest.refuse_hidden_arrays(like, f"in like, the function at {spelled(path)}")
+        manifest.refuse_hidden_arrays(like, path, "like")
         return like
     if not _fits(stored, like):
         raise ValueError(f"at {spelled(path)} the file has {_summary(stored)}, but like has {_summary(like)}")

@@ -64,7 +64,7 @@ def quantize_tree(
         raise TypeError(f"where must be a function of a path and a leaf, not {where!r}")
     pairs, _ = jax.tree.flatten_with_path(tree, is_leaf=nodes.is_quantized)
     floats = {i: pair for i, pair in enumerate(pairs) if _is_float_array(pair[1])}
-    defaults = _defaults(list(floats.values()), name)
+    defaults = _defaults(tree, list(floats.values()), name)
     leaves, done = [leaf for _, leaf in pairs], dict[tuple[int, str], QuantizedArray]()
     for i, (path, leaf) in floats.items():
         answer = where(path, leaf) if where else ...
@@ -110,11 +110,17 @@ def _has_codes(leaf: jax.Array) -> bool:
     return min(leaf.shape, default=0) > 0 and not (compat.is_eager() and not jnp.isfinite(leaf).all())
 
 
-def _defaults(floats: Sequence[tuple[KeyPath, jax.Array]], kind: str) -> dict[int, _Choice]:
+def _defaults(tree: object, floats: Sequence[tuple[KeyPath, jax.Array]], kind: str) -> dict[int, _Choice]:
     """The choice for each array, by its id. One that lies under two paths is a weight if either says so."""
     choices, weights = {}, {}
+    stacks = choosing.stack_lengths(tuple(leaf.shape) for _, leaf in floats)
+    state = set(
+        map(id, jax.tree.leaves(list(filter(choosing.is_state, jax.tree.leaves(tree, choosing.is_state)))))
+    )
     for path, leaf in floats:
-        if obstacle := choosing.obstacle(path, tuple(leaf.shape)):
+        if id(leaf) in state:
+            choices[id(leaf)] = _Choice(None, "it is no parameter")
+        elif obstacle := choosing.obstacle(path, tuple(leaf.shape), stacks):
             choices[id(leaf)] = _Choice(None, obstacle)
         else:
             weights[id(leaf)] = tuple(leaf.shape)
