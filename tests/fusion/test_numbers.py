@@ -40,6 +40,14 @@ def test_the_layer_norm_of_flat_rows_stays_within_one(name, shape):
     assert abs(layers.fused(FLAT[name], u)).max() <= 1.01
 
 
+@pytest.mark.parametrize("finish", [lambda y: y, lambda y: y.astype(F32), lambda y: y.max(1)])
+@pytest.mark.parametrize("before", [lambda u: u * 1.1, lambda u: u[:, :64] @ jnp.full((64, 1000), 1.1, BF16)])
+def test_flat_rows_of_every_bf16_number(before, finish):
+    """Some of their products lie just half way between two."""
+    u = np.broadcast_to(np.arange(128, 256).astype(BF16)[:, None], (128, 1000))
+    assert abs(layers.fused(lambda u: finish(normalised(before(u))), u)).max() <= 1.01
+
+
 @pytest.mark.parametrize("rows", [40, 300])
 @pytest.mark.parametrize("function", [lambda x: x * 1.1, jnp.tanh, lambda x: x * x + x * 0.3])
 def test_a_value_less_its_maximum_is_zero_at_the_winner(function, rows):

@@ -94,14 +94,11 @@ class Sums:
         for factor, term in zip(terms, terms[::-1], strict=True):
             is_constant = not any(stride for axis in axes for _, stride in factor.axes[axis])
             if is_constant and (residue := self._along(term, axes, self._deeper._residue)):
-                factor = View(
-                    factor.node, tuple(() if i in axes else own for i, own in enumerate(factor.axes))
-                )
+                kept = tuple(() if i in axes else own for i, own in enumerate(factor.axes))
+                factor = View(factor.node, kept)
                 # Under an infinite factor, terms of both signs add up to a NaN.
-                product, poison = (
-                    self._apply(lax.mul_p, factor, residue),
-                    self._apply(lax.sub_p, factor, factor),
-                )
+                poison = self._apply(lax.sub_p, factor, factor)
+                product = self._apply(lax.mul_p, factor, residue)
                 return views.dense(self.builder, self._apply(lax.add_p, product, poison))
         return None
 
@@ -188,10 +185,12 @@ def _unmoved(node: Node, spread: Spread, shape: Shape) -> View:
 
 
 def _is_square(node: Node) -> bool:
-    if not isinstance(node.op, Map) or not node.op.spreads[0].is_whole:
+    if (
+        not isinstance(node.op, Map)
+        or not node.op.spreads[0].is_whole
+        or node.dtype != node.operands[0].dtype
+    ):
         return False
     is_self_product = node.name == "mul" and len({*node.operands}) == 1 == len({*node.op.spreads})
     is_second_power = node.op.operation == Operation(lax.integer_pow_p, (("y", 2),))
-    return (is_self_product or is_second_power or node.name == "square") and node.dtype == node.operands[
-        0
-    ].dtype
+    return is_self_product or is_second_power or node.name == "square"

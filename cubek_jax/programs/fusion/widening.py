@@ -34,21 +34,33 @@ _TAKE_ROUNDED = {
 }
 
 
+def _chosen(readers: Readers) -> tuple[set[Node], set[Node]]:
+    """The nodes to compute in f32, and those of them that no reader needs rounded."""
+    wide, unrounded, only_folded = set[Node](), set[Node](), set[Node]()
+    for node, own in reversed(list(readers.items())):
+        if isinstance(node.op, Map) and all(_folds(reader) or reader in only_folded for reader in own):
+            only_folded.add(node)
+        if _can_be_wide(node) or (node in only_folded and _ends_f32_work(node, readers)):
+            if all(reader in wide or _widens(reader) for reader in own) and not _meets_its_fold(
+                node, readers
+            ):
+                unrounded.add(node)
+            if node in unrounded or any(_widens(reader) or _folds(reader) for reader in own):
+                wide.add(node)
+    return wide, unrounded
+
+
+def _meets_its_fold(node: Node, readers: Readers) -> bool:
+    """Whether it may be compared with its own mean or maximum. Then all must read it rounded, as that is."""
+    own = {reader for reader in readers[node] if reader and isinstance(reader.op, Map | Fold)}
+    return len(own) > 1 and any(
+        _folds(reader) or (_widens(reader) and any(map(_folds, readers[reader]))) for reader in own
+    )
+
+
 def widened(graph: Graph) -> Graph:
     readers = graph.readers()
-    wide, unrounded = set[Node](), set[Node]()  # Those computed in f32, and of them those never rounded.
-    only_folded = set[Node]()
-    for node in reversed(list(readers)):
-        if all(_folds(reader) or reader in only_folded for reader in readers[node]) and isinstance(
-            node.op, Map
-        ):
-            only_folded.add(node)
-        if not (_can_be_wide(node) or (node in only_folded and _ends_f32_work(node, readers))):
-            continue
-        if all(reader in wide or _widens(reader) for reader in readers[node]):
-            unrounded.add(node)
-        if node in unrounded or any(_widens(reader) or _folds(reader) for reader in readers[node]):
-            wide.add(node)
+    wide, unrounded = _chosen(readers)
     if not wide:
         return graph
 
@@ -75,7 +87,7 @@ def widened(graph: Graph) -> Graph:
             is_cast = node.name == "convert_element_type"
             in_f32[node] = operands[0] if is_cast else copied(node, node.op, operands, _F32)
             copies[node] = converted(in_f32[node], _BF16)
-        elif _widens(node) and node.operands[0] in wide:
+        elif _widens(node) and node.operands[0] in wide and not _meets_its_fold(node.operands[0], readers):
             copies[node] = converted(in_f32[node.operands[0]], node.dtype)
         elif any(reader in wide and reader.op == Pick(0) for reader in own if reader):
             op = _summing_into_f32(node.op)
