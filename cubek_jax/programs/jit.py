@@ -132,8 +132,7 @@ def _fused(jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, *arguments: jax.A
         elif arguments:  # A program without any is shown as it runs, that one time.
             capturing.precompute(graph, capturing.blank)
         shapes = jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars)
-        given = {node: arguments[number] for node, number in graph.arguments().items()}
-        return running.run(graph, kernels.kernels(graph), launch, given, shapes)
+        return running.run(graph, kernels.kernels(graph), launch, arguments, shapes)
 
 
 def _has_64_bits(jaxpr: Jaxpr) -> bool:

@@ -156,7 +156,7 @@ def test_a_program_can_measure_the_error_of_a_cast():
 def test_the_gradient_of_flaxs_attention_in_bf16():
     from flax import linen
 
-    layer, (x,) = linen.SelfAttention(8, dtype=BF16), random((4, 16, 64))
+    layer, (x,) = linen.MultiHeadDotProductAttention(8, dtype=BF16), random((4, 16, 64))
     gradient = jax.grad(lambda x, weights: (layer.apply(weights, x).astype(F32) ** 2).sum())
     weights = jax.jit(layer.init)(jax.random.key(0), x)
     assert layers.errors(ck.jit(gradient)(x, weights), jax.jit(gradient)(x, weights)) < 2e-2

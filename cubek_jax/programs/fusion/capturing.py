@@ -108,8 +108,8 @@ def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
 
     @jax.jit  # The arrays are its arguments, since XLA's own folding is slow.
     def run(*given: jax.Array) -> list[jax.Array]:
-        values, shapes = dict(zip(arrays, given, strict=True)), [node.shape for node in nodes]
-        return running.run(graph, kernels.kernels(graph), fused.compiling(), values, shapes)
+        values, shapes = zip(arrays, given, strict=True), [node.shape for node in nodes]
+        return running.run(graph, kernels.kernels(graph), fused.compiling(), (), shapes, values)
 
     with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
         return jax.device_get(run(*jax.device_put(list(arrays.values()), cpu)))

@@ -175,10 +175,6 @@ class Graph(NamedTuple):
         needed = in_order([*self.effects, *self.results], lambda node: node.operands)
         return sorted(needed, key=lambda node: node.number)
 
-    def arguments(self) -> dict[Node, int]:
-        """Those that are needed, with their numbers."""
-        return {node: node.op.number for node in self.nodes() if isinstance(node.op, Argument)}
-
     def readers(self) -> dict[Node, list[Node | None]]:
         """For each needed node, in order. None stands for the program's caller."""
         readers: dict[Node, list[Node | None]] = {node: [] for node in self.nodes()}

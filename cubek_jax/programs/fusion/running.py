@@ -1,7 +1,7 @@
 """A graph as JAX operations again: a call for each kernel, and lax for everything else."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,10 +25,11 @@ def run(
     graph: Graph,
     kernels: Sequence[Kernel],
     launch: fused.Launch,
-    given: Mapping[Node, Value],
+    arguments: Sequence[Value],
     shapes: Sequence[Shape],
+    given: Iterable[tuple[Node, Value]] = (),
 ) -> list[Value]:
-    """The graph's results, in these shapes, from the values of its arguments and of any other nodes."""
+    """The graph's results, in these shapes. The nodes that are `given` a value are not evaluated."""
     givers = {node: kernel for kernel in kernels for node in kernel.results.values()}
     values = dict(given)
     order = in_order([*graph.effects, *graph.results], lambda node: givers.get(node, node).operands)
@@ -39,6 +40,8 @@ def run(
         operands = [values[operand] for operand in givers.get(node, node).operands]
         if node in givers:
             values |= _launched(givers[node], launch, operands)
+        elif isinstance(node.op, nodes.Argument):
+            values[node] = arguments[node.op.number]
         elif node in shared:
             values[node] = formula.rounded_in_xla(_in_lax(node, operands))
         else:
@@ -117,4 +120,4 @@ def _in_lax(node: Node, operands: Sequence[Value]) -> Value:
             return results if operation.primitive.multiple_results else [results]
         case nodes.Opaque(equation):
             return compat.rebind(equation, list(map(_shaped, operands, jaxprs.shapes(equation.invars))))
-    raise AssertionError(f"{node.op} is a kernel's, or given")
+    raise AssertionError(f"{node.op} is a kernel's")
