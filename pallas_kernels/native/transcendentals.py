@@ -184,7 +184,7 @@ def digamma(x: jax.Array) -> jax.Array:
 
 
 def _rule(function: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
-    """Half types are computed in f32. An equation that asks for an `accuracy` is left to XLA."""
+    """Half types are computed in f32. An `accuracy` that these may not meet never gets here."""
     return lambda x, **_: function(x.astype(jnp.promote_types(x.dtype, np.float32))).astype(x.dtype)
 
 

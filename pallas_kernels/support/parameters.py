@@ -5,6 +5,8 @@ A rule declines an equation that has any other, since that might change what the
 
 from collections.abc import Mapping
 
+from jax import lax
+
 _WINDOW = "window_dimensions window_strides padding"
 _DILATED = f"{_WINDOW} base_dilation window_dilation"
 _PRODUCT = "dimension_numbers precision preferred_element_type out_sharding"
@@ -57,6 +59,13 @@ _REQUESTS = ("accuracy", "reduction_order")
 
 def unknown(primitive: str, parameters: Mapping[str, object]) -> str | None:
     """The first of the parameters that no rule would heed. Our own primitives have none."""
-    given = (name for name, value in parameters.items() if value is not None or name not in _REQUESTS)
-    known = parameters if primitive.startswith("cubek_") else _NAMES.get(primitive, ())
-    return next((name for name in given if name not in known), None)
+    if primitive.startswith("cubek_"):
+        return None
+    others = (item for item in parameters.items() if item[0] not in _NAMES.get(primitive, ()))
+    return next((name for name, value in others if not _is_met(primitive, name, value)), None)
+
+
+def _is_met(primitive: str, name: str, value: object) -> bool:
+    """Our `exp` is within about a last place. From jax 0.12 the derivative of `erf` asks for such a one."""
+    is_best_exp = (primitive, name) == ("exp", "accuracy") and value is lax.AccuracyMode.HIGHEST
+    return is_best_exp or (name in _REQUESTS and value is None)

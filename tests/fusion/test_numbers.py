@@ -203,5 +203,5 @@ def test_a_parameter_that_no_rule_knows_leaves_its_equation_to_xla(primitive, fu
 
 
 def test_a_request_for_accuracy_reaches_xla():
-    function = ck.jit(lambda x: lax.exp(x @ x, accuracy=lax.AccuracyMode.HIGHEST))
-    assert "stablehlo.exponential" in function.lower(*random((128, 128))).as_text()
+    function = ck.jit(lambda x: lax.tanh(x @ x, accuracy=lax.AccuracyMode.HIGHEST))
+    assert "stablehlo.tanh" in function.lower(*random((128, 128))).as_text()
