@@ -34,10 +34,15 @@ class Spread:
     def whole(size: int) -> "Spread":
         return Spread.of([size], [True])
 
+    @property
+    def shape(self) -> Shape:
+        """The larger array's, with one axis for each run."""
+        return tuple(size for size, _ in self.runs)
+
     @functools.cached_property
     def size(self) -> int:
         """The elements of the larger array."""
-        return math.prod(size for size, _ in self.runs)
+        return math.prod(self.shape)
 
     @functools.cached_property
     def count(self) -> int:
@@ -50,11 +55,11 @@ class Spread:
 
     @functools.cached_property
     def cuts(self) -> Cuts:
-        return cuts_of([size for size, _ in self.runs])
+        return cuts_of(self.shape)
 
     def over(self, shape: Sequence[int]) -> tuple[bool, ...]:
         """Along which axes it varies. The shape must have its cuts."""
-        starts = list(zip(strides_of([size for size, _ in self.runs]), self.runs, strict=True))
+        starts = list(zip(strides_of(self.shape), self.runs, strict=True))
         return tuple(
             size > 1 and next(has for start, (_, has) in starts if start <= stride)
             for size, stride in zip(shape, strides_of(shape), strict=True)

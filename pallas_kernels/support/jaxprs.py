@@ -37,10 +37,6 @@ def callee(equation: Equation) -> Jaxpr:
     return equation.params.get("jaxpr") or equation.params["call_jaxpr"]
 
 
-def bodies(equation: Equation) -> Iterator[core.Jaxpr]:
-    return core.jaxprs_in_params(equation.params)
-
-
 def walk(jaxpr: Jaxpr, enters: Callable[[Equation], bool] = lambda _: True) -> Iterator[Equation]:
     """Yields every equation, and those of the jaxprs that it holds if `enters` says so.
 
@@ -51,7 +47,7 @@ def walk(jaxpr: Jaxpr, enters: Callable[[Equation], bool] = lambda _: True) -> I
     while waiting:
         for equation in waiting.pop().eqns:
             yield equation
-            for inner in bodies(equation) if enters(equation) else ():
+            for inner in core.jaxprs_in_params(equation.params) if enters(equation) else ():
                 if inner not in seen:
                     seen.add(inner)
                     waiting.append(inner)

@@ -82,7 +82,7 @@ def _unfolded(view: View, kind: Kind) -> View | None:
     op = view.node.op
     if not (isinstance(op, Fold) and op.kind == kind and op.spread.size < _SHORT_FOLD * op.spread.count):
         return None
-    runs = View.of(view.node.operands[0], tuple(size for size, _ in op.spread.runs))
+    runs = View.of(view.node.operands[0], op.spread.shape)
     kept_first = runs.taken(sorted(range(len(runs.axes)), key=lambda axis: not op.spread.runs[axis][1]))
     order, length = view.order, op.spread.size // op.spread.count
     if math.prod(view.shape) > view.node.size or any(len(axis) > 1 for axis in view.axes):

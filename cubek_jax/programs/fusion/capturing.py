@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
+from jax.extend import core
 from jax.typing import ArrayLike
 
 from cubek_jax.primitives import fused
@@ -41,7 +42,7 @@ def precompute(graph: Graph, evaluate: Evaluate) -> None:
     """Turns the last such nodes into captured arrays, where reading one costs less than computing it."""
     readers, known = graph.readers(), set[Node]()
     for node in readers:
-        if _is_pure(node) and known.issuperset(node.operands):
+        if known.issuperset(node.operands) and _is_pure(node):
             known.add(node)
     chosen, needed = [], set(graph.results)
     for node in reversed(list(readers)):
@@ -59,7 +60,7 @@ def _pass_into_bodies(readers: Readers) -> None:
 
     def is_passed(node: Node) -> bool:
         equations = (each.op.equation for each in readers[node] if each and isinstance(each.op, Opaque))
-        copies = sum(len(list(jaxprs.bodies(equation))) for equation in equations)
+        copies = sum(len(list(core.jaxprs_in_params(equation.params))) for equation in equations)
         return copies <= storing.MOST_COPIES or copies * node.nbytes <= _FEW_BYTES
 
     for node in readers:
@@ -77,7 +78,7 @@ def _is_pure(node: Node) -> bool:
         case Captured(array):
             return not isinstance(array, jax.core.Tracer)
         case Opaque(equation):
-            inner = (each for body in jaxprs.bodies(equation) for each in jaxprs.walk(body))
+            inner = (each for body in core.jaxprs_in_params(equation.params) for each in jaxprs.walk(body))
             return not any(
                 each.effects or each.primitive.name in _LEFT_FOR_THE_CALL or compat.is_annotated(each)
                 for each in (equation, *inner)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.problems import Pool, Product
+from pallas_kernels.problems import Pool, Product, dtypes
 from pallas_kernels.problems.formula import Operation, Scalar
 from pallas_kernels.problems.spread import Shape, Spread
 from pallas_kernels.problems.sweep import Kind
@@ -120,6 +120,11 @@ class Node:
     def name(self) -> str:
         """That of a map's primitive."""
         return self.op.operation.name if isinstance(self.op, Map) else ""
+
+    @property
+    def may_contract(self) -> bool:
+        """Whether an addition that reads it might get it unrounded. A half type is always rounded."""
+        return isinstance(self.op, Map) and self.op.operation.may_contract and self.dtype in dtypes.FLOATS[:2]
 
     @property
     def anchor(self) -> "Node | None":

@@ -154,7 +154,7 @@ class _Writer(NamedTuple):
         lines = [(op.operation, tuple(map(source, storing.spread_operands(node)))) for node, op in maps]
         swept = [root.operands[0] if isinstance(root.op, Fold) else root for root in roots]
         results = tuple(numbers[node, Spread.whole(node.size)] for node in swept)
-        shared = [numbers[node, Spread.whole(node.size)] for node, op in maps if self._is_rounded(node, op)]
+        shared = [numbers[node, Spread.whole(node.size)] for node, _ in maps if self._is_rounded(node)]
         # An anchor's sums come straight from its registers.
         formula = Formula(tuple(lines), results, (*range(len(first)), *shared))
         sinks = [
@@ -166,10 +166,9 @@ class _Writer(NamedTuple):
         sweep = Sweep(formula, tuple(Term(node.dtype, spread) for node, spread in terms), tuple(sinks))
         return sweep, [node for node, _ in terms]
 
-    def _is_rounded(self, node: Node, op: Map) -> bool:
+    def _is_rounded(self, node: Node) -> bool:
         """Whether it might be contracted for one reader, while another or its stored copy has it rounded."""
-        may_contract = op.operation.may_contract and node.dtype in dtypes.FLOATS[:2]
-        return may_contract and (node not in self.inlined or len(self.readers[node]) > 1)
+        return node.may_contract and (node not in self.inlined or len(self.readers[node]) > 1)
 
     def _results(self, sweep: Sweep, roots: Sequence[Node]) -> Iterator[tuple[str, Node]]:
         for i, (sink, root) in enumerate(zip(sweep.sinks, roots, strict=True)):

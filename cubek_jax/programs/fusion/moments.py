@@ -121,7 +121,7 @@ class Sums:
             ("mul", (total, builder.constant(1 / population, x.dtype))),
             ("mul", (builder.constant(1 / population, x.dtype), total)),
         ]
-        if not is_mean or spread_mean is not views.dense(builder, View.spread(mean, across, _sizes(across))):
+        if not is_mean or spread_mean is not views.dense(builder, View.spread(mean, across, across.shape)):
             return None
         return _Deviations(x, mean, spread_mean, fine)
 
@@ -169,10 +169,6 @@ class Sums:
     def _where_finite(self, tested: View, finite: View, otherwise: View) -> View:
         is_finite = arithmetic.mapped(self.builder, Operation(lax.is_finite_p), [tested], dtypes.BOOL)
         return arithmetic.applied(self.builder, lax.select_n_p, is_finite, otherwise, finite)
-
-
-def _sizes(spread: Spread) -> Shape:
-    return tuple(size for size, _ in spread.runs)
 
 
 def _unmoved(node: Node, spread: Spread, shape: Shape) -> View:

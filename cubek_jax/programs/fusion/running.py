@@ -66,12 +66,7 @@ def _shared_products(order: Sequence[Node], givers: Mapping[Node, Kernel]) -> se
             pairs = storing.spread_operands(node)
             is_test = node.op.operation.name in ("eq", "ne")
             exact.update(operand for operand, spread in pairs if is_test or not spread.is_whole)
-    return {
-        node
-        for node in exact
-        if isinstance(node.op, nodes.Map) and node.op.operation.may_contract
-        if node.dtype in dtypes.FLOATS[:2] and readers[node] > 1
-    }
+    return {node for node in exact if node.may_contract and readers[node] > 1}
 
 
 def _launched(kernel: Kernel, launch: fused.Launch, arrays: Sequence[jax.Array]) -> dict[Node, jax.Array]:
@@ -106,7 +101,7 @@ def _in_lax(node: Node, operands: Sequence[Value]) -> Value:
             return lax.reduce_precision(value, _BF16.nexp, _BF16.nmant) if _widens_rounded(node) else value
         case nodes.Fold(kind, spread):
             own = node.operands[0].shape
-            shape = own if spread.cuts <= cuts_of(own) else tuple(size for size, _ in spread.runs)
+            shape = own if spread.cuts <= cuts_of(own) else spread.shape
             axes = [axis for axis, has in enumerate(spread.over(shape)) if not has]
             results = sweep.fold(kind, _shaped(operands[0], shape), axes)
             return results if kind == "moments" else results[0]
