@@ -44,12 +44,13 @@ class Model(NamedTuple):
     state: Tree = ()
 
 
-def _keras(name: str) -> Model:
+def _keras(name: str, size: int) -> Model:
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
     keras.utils.set_random_seed(0)
-    model = getattr(keras.applications, _KERAS[name])(weights=None, classifier_activation=None)
+    build = getattr(keras.applications, _KERAS[name])
+    model = build(weights=None, input_shape=(size, size, 3), classifier_activation=None)
     return Model(
         lambda weights, state, x, is_training: model.stateless_call(weights, state, x, training=is_training),
         [variable.value for variable in model.trainable_variables],
@@ -57,13 +58,13 @@ def _keras(name: str) -> Model:
     )
 
 
-def model_of(name: str) -> Model:
+def model_of(name: str, size: int = _SIZE) -> Model:
     if name in _KERAS:
-        return _keras(name)
+        return _keras(name, size)
     if name == "channels_first":
         weights, rest = eqx.partition(networks.channels_first(jax.random.key(0)), eqx.is_array)
         return Model(lambda weights, _, x, __: (jax.vmap(eqx.combine(weights, rest))(x), ()), weights)
-    module = networks.UNet(nnx.Rngs(0)) if name == "unet" else networks.VisionTransformer(_SIZE, nnx.Rngs(0))
+    module = networks.UNet(nnx.Rngs(0)) if name == "unet" else networks.VisionTransformer(size, nnx.Rngs(0))
     graph, weights = nnx.split(module)
     return Model(lambda weights, _, x, __: (nnx.merge(graph, weights)(x), ()), weights)
 

@@ -90,3 +90,12 @@ def test_the_inner_loop_of_a_dense_convolution_spills_nothing(target):
     arrays = (jax.ShapeDtypeStruct(shape, np.float32) for shape in ((8, 14, 14, 256), (3, 3, 256, 256)))
     (plan,) = ck.explain(functools.partial(ck.conv, padding=1), *arrays)
     assert inner_loops.spills(inner_loops.loop_of(plan.problem, target)) == 0
+
+
+def test_the_prices_are_those_that_the_measurements_give():
+    from benchmarks.costs import fit
+    from pallas_kernels.cpu.matmul import cost
+
+    samples, prices = fit.samples(), np.array([*cost.PRICES.values()])
+    np.testing.assert_allclose(fit.fitted(samples), prices, rtol=0.1)
+    assert np.mean([sample.regret(prices) for sample in samples]) < 1.06

@@ -15,7 +15,7 @@ from pallas_kernels.cpu.matmul.tiling import Tiling
 from pallas_kernels.native import targets
 from pallas_kernels.planning import device
 from tests.checks import check, random
-from tests.native.assembly import kernels
+from tests.native.assembly import calls, kernels, whole_ir
 
 BASE = ck.Blueprint(ck.Size(1, 4, 1), ck.Size(3, 2, 1), ck.Size(3, 3, 10))
 PROBLEMS = {
@@ -51,13 +51,17 @@ def kernel(op, arrays, **options):
     ],
     ids=str,
 )
-def test_each_knob_changes_the_code_and_not_the_result(op, knob):
+def test_each_knob_changes_the_kernel_or_its_sizes_and_not_the_result(op, knob):
     shapes, options = PROBLEMS[op]
     arrays, forced = random(*shapes), dataclasses.replace(BASE, **knob)
     check(op, *arrays, blueprint=forced, gradients=False, **options)
-    assert (
-        kernel(op, arrays, blueprint=forced, **options).ir != kernel(op, arrays, blueprint=BASE, **options).ir
-    )
+
+    def launched(blueprint):
+        (plan,) = ck.explain(functools.partial(getattr(ck, op), blueprint=blueprint, **options), *arrays)
+        _, sizes = calls(plan)[0].split(native.settings().target.device)
+        return whole_ir(kernels(plan)[0]), [size.value for size in sizes]
+
+    assert launched(forced) != launched(BASE)
 
 
 @pytest.mark.parametrize("backend", ["cpu", "interpret"])
@@ -73,7 +77,7 @@ def test_the_vector_width_follows_from_the_tile(lanes):
     assert set(
         re.findall(
             r"call <(\d+) x float> @llvm.fmuladd",
-            kernel("matmul", random((8, 8), (8, 32)), blueprint=forced).ir,
+            whole_ir(kernel("matmul", random((8, 8), (8, 32)), blueprint=forced)),
         )
     ) == {str(lanes)}
 
@@ -164,7 +168,8 @@ def test_bounds_checks_exist_only_where_they_are_needed():
     def checks(op, shapes, **options):
         arrays = random(*shapes)
         (plan,) = ck.explain(functools.partial(getattr(ck, op), blueprint=BASE, **options), *arrays)
-        assert ("icmp ult" in kernel(op, arrays, blueprint=BASE, **options).ir) == bool(plan.bounds_checks)
+        is_masked = "llvm.masked" in whole_ir(kernel(op, arrays, blueprint=BASE, **options))
+        assert is_masked == ("out" in plan.bounds_checks)
         return plan.bounds_checks
 
     assert checks("matmul", [(18, 20), (20, 48)]) == ()
@@ -242,5 +247,6 @@ def test_plans_for_other_cpus_are_right_on_this_one(kind, groups):
 def test_a_long_loop_along_k_prefetches_as_it_goes(op, shapes, stage, two_avx2_cores):
     arrays, blueprint = random(*shapes), ck.Blueprint((1, 8, 1), (6, 2, 4), stage)
     (plan,) = ck.explain(functools.partial(getattr(ck, op), blueprint=blueprint), *arrays)
-    assert Tiling(plan.problem, blueprint).fetching_period
+    tiling = Tiling(plan.problem, blueprint)
+    assert tiling.fetched_early and tiling.segments > tiling.spacing
     check(op, *arrays, blueprint=blueprint, gradients=False)

@@ -1,5 +1,6 @@
 """The cache on disk, and what a process compiles."""
 
+import functools
 import os
 import pathlib
 import shutil
@@ -18,7 +19,8 @@ import pallas_kernels
 from pallas_kernels import native
 from pallas_kernels.cpu import call
 from pallas_kernels.planning import cache
-from tests.checks import random
+from tests.checks import check, random
+from tests.native.assembly import calls, kernels
 
 
 @pytest.fixture
@@ -63,32 +65,76 @@ def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
     assert [len(cache.fetch(key, bytes)) for key in (0, 2, 3, 1)] == [10_000, 10_000, 10_000, 0]
 
 
-def test_layers_share_a_kernel_and_settings_do_not(folder, monkeypatch):
-    compiles, compiled = [], call.Call.compiled
-    monkeypatch.setattr(call.Call, "compiled", lambda *args: compiles.append(args) or compiled(*args))
-    x, w = random((3, 17, 7), (3, 7, 7))
-    for depth in (3, 2):
-        jax.jit(lambda x, depth=depth: [x := ck.conv(x, w, padding=1) for _ in range(depth)])(x)
-    assert len(compiles) == 1
-    with native.configure(checked=not native.settings().checked):
-        ck.conv(x, w, padding=1)
-    assert len(compiles) == 2
+@pytest.fixture
+def compiled(folder, monkeypatch):
+    """The thread on which each kernel is compiled, from an empty cache."""
+    threads, object_code = [], native.Kernel.object_code
+    monkeypatch.setattr(
+        native.Kernel,
+        "object_code",
+        lambda kernel: threads.append(threading.current_thread()) or object_code(kernel),
+    )
+    monkeypatch.setattr(call, "_code", functools.cache(call._Code))
+    return threads
+
+
+def test_layers_of_any_size_share_a_kernel_and_settings_do_not(compiled):
+    forced = ck.Blueprint((1, 4, 1), (4, 2, 2), (5, 3, 72))
+    for images, length, inputs, outputs, taps in [(3, 17, 48, 40, 3), (1, 50, 80, 64, 3), (2, 9, 64, 56, 5)]:
+        x, w = random((images, length, inputs), (taps, inputs, outputs))
+        check("conv", x, w, padding=1, blueprint=forced, gradients=False)
+    assert len(compiled) == 1
+    with native.configure(checked=False):
+        ck.conv(x, w, padding=1, blueprint=forced)
+    assert len(compiled) == 2
+
+
+def test_kernels_share_their_block_product():
+    def block_products(op, *shapes):
+        forced = ck.Blueprint((1, 4, 1), (4, 2, 2), (5, 3, 72))
+        (plan,) = ck.explain(functools.partial(op, blueprint=forced), *random(*shapes))
+        return {name for name, ir in kernels(plan)[0].subroutines.items() if "fmuladd" in ir}
+
+    (shared,) = block_products(ck.matmul, (40, 200), (200, 50))
+    assert block_products(ck.conv, (2, 9, 9, 48), (3, 3, 48, 40)) == {shared}
+    assert block_products(functools.partial(ck.conv_transpose, strides=2), (2, 9, 48), (4, 40, 48)) == {
+        shared
+    }
+
+
+def test_a_process_that_sees_many_image_sizes_stops_compiling():
+    """Nothing is compiled here: the kernels are told apart by their keys."""
+
+    def model(x, first, depthwise, last):
+        x = ck.max_pool(jax.nn.relu(ck.conv(x, first, strides=2, padding=1)), 3, 2, 1)
+        x = ck.conv(x - x.mean((1, 2), keepdims=True), depthwise, padding=1, groups=64)
+        return ck.matmul(jax.nn.silu(ck.conv(x, last, padding=1)).mean((1, 2)), last[0, 0])
+
+    weights = [
+        jax.ShapeDtypeStruct(shape, np.float32) for shape in [(3, 3, 3, 64), (3, 3, 1, 64), (3, 3, 64, 64)]
+    ]
+    seen, counts, rng = set(), [], np.random.default_rng(0)
+    for height, width in rng.integers(64, 400, (int(os.environ.get("CUBEK_SEEDS", 40)), 2)):
+        x = jax.ShapeDtypeStruct((2, int(height), int(width), 3), np.float32)
+        plans = [plan for plan in ck.explain(ck.jit(model), x, *weights) if plan.routine]
+        seen |= {each.split(native.settings().target.device)[0] for plan in plans for each in calls(plan)}
+        counts.append(len(seen))
+    assert counts[-1] <= 25 and counts[-1] - counts[len(counts) // 2] <= 3
 
 
 SCRIPT = """
 import sys, jax, numpy as np, cubek_jax as ck
 assert "llvmlite" not in sys.modules and "jax.experimental.pallas" not in sys.modules
 from pallas_kernels.cpu import call
-from pallas_kernels.cpu.matmul import search
 if sys.argv[1] == "warm":
-    call.Call.compiled = search.ranked = None
+    call.Kernel.translated = None
 a = np.ones((5, 7), np.float32)
 print(*(ck.matmul(a, a.T, epilogue=lambda x: jax.nn.relu(x) * c).sum() for c in (1, 2)))
 """
 
 
 @pytest.mark.short
-def test_a_second_process_neither_plans_nor_compiles(folder):
+def test_a_second_process_compiles_nothing(folder):
     for state in ("cold", "warm"):
         output = subprocess.run(
             [sys.executable, "-c", SCRIPT, state], stdout=subprocess.PIPE, check=True
@@ -130,14 +176,8 @@ def test_epilogues_that_differ_only_in_a_second_derivative_are_told_apart():
     assert [second(epilogue(curvature))(jax.numpy.ones(())) for curvature in (2, 3)] == [2, 3]
 
 
-def test_the_kernels_of_a_plain_jit_compile_on_other_threads(monkeypatch):
-    threads, compile_ = [], native.Kernel.object_code
-    monkeypatch.setattr(
-        native.Kernel,
-        "object_code",
-        lambda kernel: threads.append(threading.current_thread()) or compile_(kernel),
-    )
-    x, w = jnp.ones((13, 29)), jnp.ones((29, 31))
-    result = jax.jit(lambda x, w: ck.matmul(ck.matmul(x, w), w, transpose_b=True))(x, w)
+def test_the_kernels_of_a_fused_program_compile_on_other_threads(compiled):
+    x, w = jnp.ones((130, 29)), jnp.ones((29, 31))
+    result = ck.jit(lambda x, w: ck.matmul(ck.matmul(x, w), w, transpose_b=True))(x, w)
     assert (result == 29 * 31).all()
-    assert len(threads) == 2 and threading.current_thread() not in threads
+    assert len(compiled) == 2 and threading.current_thread() not in compiled

@@ -154,9 +154,11 @@ def test_working_memory_is_bounded(spec, batch, two_avx2_cores):
     x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in (x, w))
     y = jax.eval_shape(conv_benchmark.ours(spec), x, w)
     for plan in ck.explain(functools.partial(with_gradients, conv_benchmark.ours(spec)), y, x, w):
-        first = calls(plan)[0]
-        scratch = sum(array.nbytes for name, array in first.scratch.items() if name != "totals")
-        assert scratch == plan.scratch_bytes <= 2.5 * 2**20
+        first = calls(plan)[0].kernel
+        scratch = {name: array.nbytes for name, array in first.scratch.items() if name != "totals"}
+        lists = sum(scratch.get(name, 0) for name in ("rows", "positions", "segments", "count"))
+        assert plan.scratch_bytes <= sum(scratch.values()) - lists < plan.scratch_bytes + 64
+        assert sum(scratch.values()) <= 2.5 * 2**20
         assert first.outputs["result"].nbytes <= plan.problem.result.nbytes + 4 * 2**20
 
 
@@ -192,3 +194,23 @@ def test_more_than_2_to_the_31_elements():
     assert_rows(ck.conv(x, w, groups=channels, padding=[(1, -1), 0], out_dtype=np.int8), [0, *ramp[:-1]])
     assert_rows(ck.max_pool(x, (2, 1), 1, [(0, 1), 0]), np.maximum(ramp, [*ramp[1:], 0]))
     assert_rows(ck.matmul(x, np.ones((channels, 1), np.int8)), channels * ramp.astype(int))
+
+
+def test_strides_and_dilations_near_the_limit():
+    x, w = random((2, 9, 8), (3, 8, 33))
+    np.testing.assert_allclose(ck.conv(x, w, dilation=2**28, padding="SAME"), x @ w[1], atol=1e-5)
+    strided = ck.conv(x, w[:1], strides=2**28, padding=[(2**28, 0)])
+    np.testing.assert_allclose(strided, np.stack([0 * x[:, 0], x[:, 0]], 1) @ w[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "options"),
+    [
+        ((1, 9, 7, 47), (3, 3, 47, 70), {"padding": 1}),
+        ((2, 6, 6, 72), (1, 1, 72, 100), {}),
+        ((2, 11, 50), (4, 50, 33), {"strides": 2, "dilation": 3}),
+        ((1, 8, 9, 130), (3, 3, 1, 130), {"padding": 1, "strides": 2, "groups": 130}),
+    ],
+)
+def test_channels_that_are_too_many_to_compile_in(x, w, options):
+    check("conv", *random(x, w), **options)

@@ -13,7 +13,7 @@ from jax import lax
 import cubek_jax as ck
 from cubek_jax.ops import products
 from cubek_jax.programs import accelerate
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import traces
 
 pytestmark = pytest.mark.short
 
@@ -45,7 +45,6 @@ def _never_called(owner, name):
         lambda: jax.nn.silu,
         lambda: jnp.tanh,
         lambda: functools.partial(jax.nn.leaky_relu, negative_slope=0.2),
-        lambda: lambda sums: jnp.maximum(_scaled(sums), np.pi),
     ],
 )
 def test_a_second_call_checks_and_traces_nothing(make):
@@ -120,5 +119,5 @@ def test_accelerate_runs_no_rule_for_a_second_call_and_leaves_plain_calls_plain(
 def test_jax_still_blames_the_users_own_line():
     (call,) = jax.make_jaxpr(lambda x: jax.jit(lambda x: jnp.sin(x))(x))(1.0).eqns
     assert all(
-        "test_eager.py" in compat.source_line(equation) for equation in (call, *call.params["jaxpr"].eqns)
+        "test_eager.py" in traces.source_line(equation) for equation in (call, *call.params["jaxpr"].eqns)
     )

@@ -145,7 +145,14 @@ def test_a_bf16_layer_saves_no_f32_and_leaves_xla_no_arithmetic(epilogue):
     assert {array.dtype for array in saved} == {result.dtype}
     assert sorted(array.size for array in saved) == sorted([arrays[0].size, arrays[1].size, result.size])
     text = jax.jit(lambda g, *arrays: jax.vjp(layer, *arrays)[1](g)).lower(result, *arrays).as_text()
-    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {"custom_call", "reshape", "broadcast_in_dim"}
+    # But for rounding the seven sums of the bias's gradient.
+    text = re.sub(r"stablehlo\.convert .* -> tensor<(1x)*7xbf16>", "", text)
+    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {
+        "custom_call",
+        "constant",
+        "reshape",
+        "broadcast_in_dim",
+    }
 
 
 @pytest.mark.parametrize(

@@ -66,7 +66,7 @@ def test_matmul_of_floats(dtype):
 def test_matmul_of_bytes(dtype, instruction):
     arrays = random((45, 131), (131, 53), dtype=dtype)
     check("matmul", *arrays, dtype=np.int32)
-    has_it = (np.dtype(dtype).name, 4) in native.settings().target.dots
+    has_it = any(row.depth == 4 for row in native.settings().target.device.dots)
     assert has_it or "CUBEK_REQUIRE_SDOT" not in os.environ
     assert (instruction in matmul_assembly(*arrays)) == has_it
 

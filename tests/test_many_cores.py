@@ -149,8 +149,11 @@ target = native.settings().target
 many = dataclasses.replace(target.device, cores=24)
 with native.configure(target=dataclasses.replace(target, device=many)):
     x = np.random.default_rng(0).integers(-3, 4, (4, 96, 96, 32)).astype(np.float32)
-    pools = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, y: ck.max_pool(x + 0 * y, 3, 1, 1), x))
-    assert (pools(x) == ck.max_pool(x, 3, 1, 1, backend="xla")).all()
+    # Each turn has other values, so a program that did not run leaves a wrong block, and that is counted.
+    def turn(i, wrong):
+        return wrong + (ck.max_pool(x + i, 3, 1, 1) != expected + i).sum()
+    expected = ck.max_pool(x, 3, 1, 1, backend="xla")
+    assert jax.jit(lambda: jax.lax.fori_loop(0, 200, turn, 0))() == 0
 """
 
 

@@ -13,7 +13,8 @@ import pytest
 
 import cubek_jax as ck
 from pallas_kernels.cpu import routines
-from pallas_kernels.cpu.call import Blocked
+from pallas_kernels.cpu.blocks import blocked_leaves
+from pallas_kernels.cpu.dynamic import value
 from pallas_kernels.planning.routine import Routine
 from pallas_kernels.problems import Product
 from tests.checks import random
@@ -53,7 +54,7 @@ def test_a_folder_imports_only_from_those_below_it(layer):
             other = ".".join(name.split(".")[:2])
             assert other == layer or HEIGHTS.get(other, -1) < HEIGHTS[layer], f"{path} imports {name}"
             assert not name.startswith(("tests", "benchmarks")), f"{path} imports {name}"
-            assert not name.startswith("jax._src") or path.name == "compat.py", f"{path} imports {name}"
+            assert not name.startswith("jax._src") or path.parent.name == "compat", f"{path} imports {name}"
 
 
 def test_examples_import_nothing_private():
@@ -127,12 +128,12 @@ def test_a_routine_is_one_more_row_and_the_cheapest_runs(monkeypatch):
 
 
 def test_a_program_sees_blocks_of_quantized_operands_and_of_a_pools_rows():
-    def share(array: Blocked):
-        return np.prod([dim.block_size for dim in array.spec.block_shape]) / array.size
+    def share(array):
+        return np.prod([value(span.length) for span in array.spans]) / array.size
 
     x, w = (jax.ShapeDtypeStruct(shape, np.float32) for shape in [(1, 256, 256, 64), (1024, 1024)])
     packed = jax.eval_shape(lambda w: ck.quantize(w, "int4", block_size=32, axis=0), w)
     blueprint = ck.Blueprint((1, 4, 1), (2, 2, 1), (8, 8, 64))
     plans = ck.explain(functools.partial(ck.matmul, blueprint=blueprint), w, packed)
     plans += ck.explain(jax.grad(lambda x: ck.max_pool(x, 3, 2, 1).sum()), x)
-    assert max(share(array) for plan in plans for array in jax.tree.leaves(calls(plan)[0].inputs)) < 0.1
+    assert max(share(array) for plan in plans for array in blocked_leaves(calls(plan)[0].kernel.inputs)) < 0.1

@@ -20,7 +20,7 @@ from pallas_kernels.language.indices import Indexer, Ref, Refs, indexer, span
 from pallas_kernels.planning.device import H100
 from pallas_kernels.problems import Array
 from pallas_kernels.simulator.launcher import launcher
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import mosaic
 
 # A function of no arguments that runs a kernel, and what it must return.
 Trial = tuple[Callable[[], jax.Array], np.ndarray]
@@ -41,7 +41,7 @@ def _trial(
 def _union(swizzle: int) -> object:
     """A box of 4 x 2 x 8 pixels, and the same as a matrix of 64 rows."""
     panel, swizzled = swizzle // 2, plgpu.SwizzleTransform(swizzle)
-    return compat.ref_union(
+    return mosaic.ref_union(
         plgpu.SMEM((4, 2, 8, panel), np.float16, transforms=(swizzled,)),
         tiled((64, panel), _HALF, swizzle),
     )
@@ -104,7 +104,7 @@ def _boxes_as_tiles() -> Trial:
         plgpu.copy_smem_to_gmem(union[1].at[0], outputs["result"])
         plgpu.wait_smem_to_gmem(0)
 
-    union = compat.ref_union(
+    union = mosaic.ref_union(
         plgpu.SMEM((1, 4, 8, panel), np.float16, transforms=(swizzled,)),
         tiled((1, *x.shape), _HALF, 2 * panel),
     )

@@ -80,3 +80,7 @@ def matmul(
         backend=backend,
         blueprint=blueprint,
     )
+
+
+QuantizedArray.__matmul__ = lambda a, b: matmul(a, b)
+QuantizedArray.__rmatmul__ = lambda b, a: matmul(a, b)

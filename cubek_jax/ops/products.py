@@ -23,7 +23,7 @@ from pallas_kernels.problems import Array, Operands, Product, Quantized, Results
 from pallas_kernels.problems.arrays import described
 from pallas_kernels.problems.epilogue import Function, trace
 from pallas_kernels.problems.product import SLOTS, Form, Slot, factor_slots
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import private, traces
 
 Blueprints = Blueprint | Mapping[str, Blueprint | None] | None
 Shape = tuple[int, ...]
@@ -75,7 +75,7 @@ def _backward(
 ) -> tuple[dict[str, jax.Array | None]]:
     """Back through the epilogue. Then a factor's gradient is another product, and the bias's a reduction."""
     problem, wanted, factors, saved = residuals
-    cotangent = compat.instantiated(cotangents["result"])
+    cotangent = traces.instantiated(cotangents["result"])
     if options.epilogue:
         cotangent = elementwise.cotangent(problem, saved, cotangent, options.backend)
     gradients = {
@@ -123,7 +123,7 @@ def apply(
         slot=next(slot for slot in SLOTS if slot not in factors),
         summed=(False,) * instances,
         dtype=promoted if out_dtype is None else _result_dtype(out_dtype),
-        precision=compat.canonicalize_precision(precision),
+        precision=private.canonicalize_precision(precision),
         backend=arguments.backend(backend),
         blueprints=_blueprints(op, blueprint),
     )
@@ -145,7 +145,7 @@ def apply(
         return result if follows_epilogue else result.astype(options.dtype)
 
     # Outside `jit`, each call would compile again.
-    return (fused.marked(with_arrays) if compat.is_staging() else with_arrays)(operands)
+    return (fused.marked(with_arrays) if traces.is_staging() else with_arrays)(operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -163,7 +163,7 @@ def _promotion(op: str, operands: Operands[jax.Array]) -> np.dtype:
     }
     factors = [name for name in operands if name != "bias"]
     of_bytes = all(operands[name].dtype in dtypes.BYTES for name in factors)
-    with compat.own_settings() if of_bytes else contextlib.nullcontext():  # The int32 is not the caller's.
+    with traces.own_settings() if of_bytes else contextlib.nullcontext():  # The int32 is not the caller's.
         dtype = jnp.result_type(*(kinds | dict.fromkeys(factors if of_bytes else (), dtypes.INT32)).values())
     if dtype == dtypes.BOOL:
         raise TypeError(f"{op} takes numbers, not bool; cast the operands")

@@ -13,7 +13,7 @@ from cubek_jax.ops.quantized_array import QuantizedArray, for_each_matrix
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.geometry import cdiv
 from pallas_kernels.problems.quantization import KINDS, Quantization
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import traces
 
 _FLOATS = tuple(dtype.name for dtype in dtypes.FLOATS)
 # Where a search first puts a block's extreme, as shares of the lowest number. Past 1, it is clipped.
@@ -74,7 +74,7 @@ def quantize(
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
-@compat.own_settings()
+@traces.own_settings()
 def _quantize(
     x: jax.Array, quantization: Quantization, scale_dtype: np.dtype, search: bool
 ) -> tuple[jax.Array, jax.Array]:

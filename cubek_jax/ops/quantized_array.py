@@ -4,19 +4,20 @@ import dataclasses
 import math
 import operator
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import GetAttrKey
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import DTypeLike
 
 from cubek_jax.primitives import quantized
 from pallas_kernels.problems import Quantized
 from pallas_kernels.problems.geometry import cdiv
 from pallas_kernels.problems.quantization import KINDS, Quantization
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import hooks, traces
 
 
 @jax.tree_util.register_dataclass
@@ -41,6 +42,9 @@ class QuantizedArray:
     is_transposed = False  # If so, the leaves and `quantization` are those of `self.mT`.
     __iter__ = None  # Python would count on `__getitem__` to raise, where JAX clamps.
     __array_priority__ = 100  # NumPy's `@` then defers to `__rmatmul__`.
+    # `matmul.py` gives it these, as `jax.numpy` gives arrays theirs.
+    __matmul__: ClassVar[Callable[..., jax.Array]]
+    __rmatmul__: ClassVar[Callable[..., jax.Array]]
 
     def __post_init__(self) -> None:
         if type(self) is QuantizedArray and KINDS[self.kind].mantissa is not None:
@@ -96,8 +100,8 @@ class QuantizedArray:
         """With the axes reversed. The codes are copied only if there are more than two."""
         if self.ndim <= 2:
             return self.mT if self.ndim == 2 else self
-        turned = quantized.transposed(as_operand(self), range(self.ndim)[::-1])
-        return QuantizedArray(turned.codes, turned.scales, turned.quantization)
+        transposed = quantized.transposed(as_operand(self), range(self.ndim)[::-1])
+        return QuantizedArray(transposed.codes, transposed.scales, transposed.quantization)
 
     def dequantize(self) -> jax.Array:
         """The array that the codes stand for, with the original shape and dtype."""
@@ -106,18 +110,12 @@ class QuantizedArray:
 
     @property
     def __jax_array__(self) -> Callable[[], jax.Array]:
-        if compat.is_asked_by_matmul_operator():
+        if hooks.is_asked_by_matmul_operator():
             raise AttributeError("`@` reads the codes, through `__rmatmul__`")
         return self.dequantize
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.dequantize(), dtype, copy=copy)
-
-    def __matmul__(self, other: "ArrayLike | QuantizedArray") -> jax.Array:
-        return _matmul(self, other)
-
-    def __rmatmul__(self, other: ArrayLike) -> jax.Array:
-        return _matmul(other, self)
 
     def __getitem__(self, index: object) -> jax.Array:
         """As on the floats. Where only the first axis is indexed, only those rows are dequantized."""
@@ -159,14 +157,8 @@ class _Transposed(_Labelled):
     is_transposed = True
 
 
-def _matmul(a: ArrayLike | QuantizedArray, b: ArrayLike | QuantizedArray) -> jax.Array:
-    from cubek_jax.ops.matmul import matmul  # It imports this file, for the class.
-
-    return matmul(a, b)
-
-
 @jax.jit
-@compat.own_settings()
+@traces.own_settings()
 def _rows(x: QuantizedArray, positions: jax.Array) -> jax.Array:
     def select(array: jax.Array, axis: int) -> jax.Array:
         return jnp.take(array, positions.ravel(), axis, mode="clip")

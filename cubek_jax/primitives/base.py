@@ -27,7 +27,7 @@ from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Array, Operands, Problem, Results, dtypes
 from pallas_kernels.problems.arrays import Leaf, Shaped, described
 from pallas_kernels.problems.epilogue import Epilogue
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import lowerings, meshes, private, rules
 from pallas_kernels.support.jaxprs import Aval
 
 Arrays = Operands[jax.Array]
@@ -63,7 +63,7 @@ class Pass(abc.ABC):
         )
         # Under shard_map, the transpose of this cast is what sums a weight's gradient across the shards.
         results = _primitive(self.name).bind(
-            *compat.match_varying_axes(*leaves), bound=Bound(self, tree, vjp)
+            *private.match_varying_axes(*leaves), bound=Bound(self, tree, vjp)
         )
         return dict(zip(problem.results, results, strict=True))
 
@@ -169,18 +169,18 @@ class Bound:
 def _primitive(name: str) -> core.Primitive:
     primitive = core.Primitive(f"cubek_{name}")
     primitive.multiple_results = True
-    primitive.def_impl(functools.partial(compat.apply_primitive, primitive))
+    primitive.def_impl(functools.partial(private.apply_primitive, primitive))
     primitive.def_abstract_eval(lambda *avals, bound: sharding.result_types(bound.cuts(avals), avals))
     batching.primitive_batchers[primitive] = _batch
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
-    compat.register_linearization(primitive)
+    rules.register_linearization(primitive)
     for platform in ("cpu", "cuda", None):
         mlir.register_lowering(
             primitive, functools.partial(_lower, platform or "another platform"), platform=platform
         )
     interpreters.register(primitive, _in_lax)
-    compat.register_checkify_rule(primitive, _checkify)
+    rules.register_checkify_rule(primitive, _checkify)
     return primitive
 
 
@@ -246,9 +246,9 @@ def _transpose(
 def _lower(
     platform: str, lowering: mlir.LoweringRuleContext, *leaves: ir.Value, bound: Bound
 ) -> Sequence[ir.Value]:
-    avals = compat.operand_types(lowering)
+    avals = lowerings.operand_types(lowering)
     plan, mesh = bound.plan(avals, platform), sharding.mesh_of(avals)
-    if plan.backend == "cpu" and compat.is_for_export(lowering):
+    if plan.backend == "cpu" and lowerings.is_for_export(lowering):
         plan = _exported(bound.options, plan)
 
     def run(*leaves: jax.Array) -> list[jax.Array]:
@@ -260,7 +260,7 @@ def _lower(
         return list(bound.options.on_shard(bound.operands(leaves), counts, add_up).values())
 
     if plan.routine is None:
-        return compat.lower_without_mesh(
+        return meshes.lower_without_mesh(
             functools.partial(_in_lax, bound=bound, platform=platform), lowering, *leaves
         )
     # XLA cannot call back for a shard from inside a shard_map, so there the automatic axes are gathered.
@@ -268,13 +268,13 @@ def _lower(
         return mlir.lower_fun(functools.partial(sharding.by_types, bound.cuts(avals), on_shard))(
             lowering, *leaves
         )
-    if (devices := compat.automatic_devices(lowering)) > 1:
+    if (devices := lowerings.automatic_devices(lowering)) > 1:
         if plan.backend == "cpu":
             ffi.register()  # JAX's cache may hold the executable, and then no kernel is lowered.
         key = dispatch.fingerprint(bound.options, plan.problem, platform, jax.enable_x64.value)
         partitioned = functools.partial(sharding.by_compiler, bound.cuts(avals), on_shard, devices, key)
-        return compat.lower_without_mesh(partitioned, lowering, *leaves)
-    return compat.lower_without_mesh(run, lowering, *leaves)
+        return meshes.lower_without_mesh(partitioned, lowering, *leaves)
+    return meshes.lower_without_mesh(run, lowering, *leaves)
 
 
 def _exported(options: Pass, plan: Plan) -> Plan:
@@ -292,7 +292,7 @@ def _in_lax(*leaves: jax.Array, bound: Bound, platform: str = "cpu") -> list[jax
     return list(xla.run(bound.options.problem(described(operands)), operands, platform).values())
 
 
-def _checkify(checks: compat.Checks, *leaves: jax.Array, bound: Bound) -> list[jax.Array]:
+def _checkify(checks: rules.Checks, *leaves: jax.Array, bound: Bound) -> list[jax.Array]:
     """Runs the kernel, and reports what lax would: a NaN from a sum, and the errors of an epilogue."""
     operands = bound.operands(leaves)
     results = bound.options.bind(operands, bound.vjp)

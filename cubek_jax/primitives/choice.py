@@ -17,7 +17,8 @@ from jaxlib.mlir import ir
 from cubek_jax.primitives import dispatch, interpreters
 from cubek_jax.primitives.base import Bound
 from pallas_kernels.problems import dtypes
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import lowerings, private, rules
 from pallas_kernels.support.jaxprs import Aval, Jaxpr
 
 Function = Callable[..., Sequence[jax.Array]]
@@ -89,7 +90,7 @@ def _batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **paramete
     return results, [0] * len(results)
 
 
-@compat.weakref_lru_cache
+@private.weakref_lru_cache
 def _mapped(jaxpr: Jaxpr, lax: Lax, avals: Sequence[Aval], axes: tuple[int | None, ...]) -> Choice:
     ours, theirs = (jax.vmap(side, axes) for side in Choice(jaxpr, lax).sides)
     return Choice(jaxpr, lax).with_sides(ours, theirs, avals, lax.linear)
@@ -112,7 +113,7 @@ def _jvp(operands: Sequence[jax.Array], changes: Sequence[Any], *, jaxpr: Jaxpr,
     return results, [functools.reduce(ad.add_jaxvals, terms), *zeros[1:]] if terms else zeros
 
 
-@compat.weakref_lru_cache
+@private.weakref_lru_cache
 def _linearized(jaxpr: Jaxpr, lax: Lax, aval: Aval, change: Aval) -> tuple[Choice, Choice]:
     """For a max pool: the op with the taps that the passes save, and its tangent, where lax looks at `x`."""
     choice = Choice(jaxpr, lax)
@@ -156,7 +157,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr, lax: Lax
     return gradients
 
 
-@compat.weakref_lru_cache
+@private.weakref_lru_cache
 def _adjoint(jaxpr: Jaxpr, lax: Lax, place: int, unknown: Aval, avals: Sequence[Aval]) -> Choice:
     """The cotangent takes the place of the unknown operand."""
 
@@ -184,11 +185,11 @@ def _lower(
         passes = ((Bound.among(each.params), each.invars) for each in jaxprs.walk(lax.origin))
         is_taken = any(bound.plan(jaxprs.avals(atoms), platform).routine for bound, atoms in passes if bound)
     else:
-        is_taken = platform == "cpu" and not compat.is_for_export(lowering)
+        is_taken = platform == "cpu" and not lowerings.is_for_export(lowering)
     return mlir.lower_fun(functools.partial(_evaluate, jaxpr if is_taken else lax.jaxpr))(lowering, *operands)
 
 
-def _checkify(checks: compat.Checks, *operands: jax.Array, jaxpr: Jaxpr, lax: Lax) -> list[jax.Array]:
+def _checkify(checks: rules.Checks, *operands: jax.Array, jaxpr: Jaxpr, lax: Lax) -> list[jax.Array]:
     if lax.name.startswith(("reduce_window_max", "select_and")):  # These add nothing up.
         return Choice(jaxpr, lax).bind(*operands)
     return checks.run(jaxpr, *operands)
@@ -196,7 +197,7 @@ def _checkify(checks: compat.Checks, *operands: jax.Array, jaxpr: Jaxpr, lax: La
 
 primitive = core.Primitive(jaxprs.CHOICE)
 primitive.multiple_results = True
-primitive.def_impl(functools.partial(compat.apply_primitive, primitive))
+primitive.def_impl(functools.partial(private.apply_primitive, primitive))
 primitive.def_abstract_eval(lambda *_, jaxpr, lax: _results(lax))
 batching.primitive_batchers[primitive] = _batch
 ad.primitive_jvps[primitive] = _jvp
@@ -204,4 +205,4 @@ ad.primitive_transposes[primitive] = _transpose
 for _platform in ("cpu", "cuda", None):
     mlir.register_lowering(primitive, functools.partial(_lower, _platform), platform=_platform)
 interpreters.register(primitive, lambda *operands, jaxpr, lax: _evaluate(lax.jaxpr, *operands))
-compat.register_checkify_rule(primitive, _checkify)
+rules.register_checkify_rule(primitive, _checkify)

@@ -20,7 +20,8 @@ from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import H100, Gpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Operands, Problem, Product, Results
-from pallas_kernels.support import compat, software
+from pallas_kernels.support import software
+from pallas_kernels.support.compat import mosaic, traces
 
 BACKENDS = ("cpu", "hopper", "interpret", "xla")
 # The Hopper routines that `benchmarks.hopper.on_gpu` has found right, and no slower than XLA, on an H100.
@@ -71,7 +72,7 @@ def _on_kernels(problem: Problem, backend: str, blueprint: Blueprint | None) -> 
     return cpu.BACKEND.plan(problem, blueprint, native.settings().target.device)
 
 
-@compat.own_settings()
+@traces.own_settings()
 def run(plan: Plan, operands: Operands[jax.Array], defers: bool = False) -> Results:
     """If it `defers`, CPU kernels compile in the background, for a program that is about to be lowered."""
     if plan.routine is None:
@@ -100,7 +101,7 @@ def cpu_obstacle(problem: Problem, platform: str = "cpu") -> str | None:
 def _hopper_obstacle(
     op: str, problem: Problem, blueprint: Blueprint | None, platform: str, by_default: bool
 ) -> str | None:
-    if platform != "cuda" and not (platform == "cpu" and compat.forced_interpreter()):
+    if platform != "cuda" and not (platform == "cpu" and mosaic.forced_interpreter()):
         return f"the call is compiled for {platform}, and these kernels for cuda"
     if (gpu := _local_gpu()) and gpu.compute_capability != "9.0":
         return f"the {gpu.device_kind} is not a Hopper GPU"

@@ -12,7 +12,8 @@ import jax
 from jax.extend import core
 
 from pallas_kernels.problems import dtypes
-from pallas_kernels.support import compat, imports
+from pallas_kernels.support import imports
+from pallas_kernels.support.compat import rules
 from pallas_kernels.support.jaxprs import Aval
 
 
@@ -42,9 +43,9 @@ def register(primitive: core.Primitive, in_lax: Callable[..., list[jax.Array]]) 
     @imports.after("jax.experimental.pallas")
     def _() -> None:
         def cost(context: Context, **params: object) -> object:
-            return compat.pallas_cost(functools.partial(in_lax, **params), *_shapes(context.avals_in))
+            return rules.pallas_cost(functools.partial(in_lax, **params), *_shapes(context.avals_in))
 
-        compat.pallas_cost_rules()[primitive] = cost
+        rules.pallas_cost_rules()[primitive] = cost
 
     @imports.after("jax.experimental.sparse")
     def _() -> None:

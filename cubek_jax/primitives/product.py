@@ -17,7 +17,7 @@ from pallas_kernels.problems import Array, Operands, Product, Quantized, Results
 from pallas_kernels.problems.arrays import described, plain
 from pallas_kernels.problems.epilogue import Epilogue, Output
 from pallas_kernels.problems.product import SLOTS, Factor, Form, Precision, Slot, factor_slots
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import traces
 
 # For each op, the role of the pass that gives each slot.
 ROLES: dict[str, dict[Slot, str]] = {
@@ -196,7 +196,7 @@ class ProductPass(Pass):
             return local.bind(shard)
         problem, bias = local.problem(described(shard)), shard.pop("bias", None)
         sums = add_up(local.linear(problem.accumulator).bind(shard)["result"])
-        with compat.own_settings():
+        with traces.own_settings():
             return problem.finish_whole(sums, None if bias is None else plain(bias))
 
     def sums(self, operands: Arrays, results: Results) -> tuple[jax.Array, Epilogue | None]:

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from pallas_kernels.problems import Quantized
 from pallas_kernels.problems.geometry import cdiv
 from pallas_kernels.problems.quantization import Quantization
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import traces
 
 Codes = Quantized[jax.Array]
 # Takes some of the positions along an axis of an array, whatever its other axes.
@@ -43,7 +43,7 @@ batching.primitive_batchers[mark] = _batch
 
 
 @functools.partial(jax.jit, static_argnums=1)
-@compat.own_settings()
+@traces.own_settings()
 def dequantize(x: Codes, dtype: np.dtype | None = None) -> jax.Array:
     """`dtype` may be wider than that of `x`."""
     floats = x.quantization.dequantize(x.codes, x.scales).astype(dtype or x.dtype)

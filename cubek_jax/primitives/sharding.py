@@ -18,7 +18,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from pallas_kernels.problems import Array, Problem, arrays_of, leaves
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import meshes
 from pallas_kernels.support.jaxprs import Aval
 
 Names = tuple[str | None, ...]
@@ -171,9 +171,9 @@ def by_compiler(cuts: Cuts, shard: Shard, devices: int, key: str, *operands: jax
             add_up = functools.partial(lax.psum, axis_name="devices", axis_index_groups=groups)
         return (
             AbstractMesh((devices,), ("devices",)),
-            functools.partial(compat.call_without_mesh, functools.partial(shard, places.counts, add_up)),
-            [compat.tiled(places.tiles(names)) for names in cuts.results],
-            tuple(compat.tiled(places.tiles(names)) for names in cuts.operands),
+            functools.partial(meshes.call_without_mesh, functools.partial(shard, places.counts, add_up)),
+            [meshes.tiled(places.tiles(names)) for names in cuts.results],
+            tuple(meshes.tiled(places.tiles(names)) for names in cuts.operands),
         )
 
     function = custom_partitioning(lambda *arrays: shard({}, None, *arrays))
@@ -226,7 +226,7 @@ class _Places:
         operands = sorted(named[: len(cuts.operands)], key=lambda pair: -pair[1].size)
         indices, joint, shards = {}, np.zeros(devices, int), 1
         for names, array in operands + named[len(operands) :]:
-            tiles = compat.tiles(array, devices)
+            tiles = meshes.tiles(array, devices)
             along = np.unravel_index(np.argsort(tiles, axis=None), tiles.shape)
             for name, count, index in zip(names, tiles.shape, along, strict=False):
                 if name and name not in indices and count > 1 and cuts.pieces[name] % count == 0:

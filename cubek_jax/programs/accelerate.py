@@ -21,7 +21,8 @@ from cubek_jax.primitives.choice import Choice
 from cubek_jax.programs import checkpoint, forwarding, gains, lax_rules, marking, wrapping
 from cubek_jax.programs.forwarding import ForwardingTrace, Parameters
 from cubek_jax.programs.lax_rules import RULES, Rule
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import jits, private, traces
 from pallas_kernels.support.jaxprs import Aval, Jaxpr
 from pallas_kernels.support.parameters import unknown
 
@@ -108,7 +109,7 @@ class _Replacing(ForwardingTrace):
     ) -> object:
         if primitive not in RULES:
             return primitive.bind(*operands, **parameters)
-        if compat.is_eager():
+        if private.is_eager():
             return _in_one_dispatch(type(self), primitive, tuple(parameters.items()), *operands)
         return self.replace(primitive, operands, parameters)
 
@@ -219,11 +220,11 @@ def _in_one_dispatch(
 
 def _is_model(parameters: Parameters) -> bool:
     """Whether a primitive holds a large product or pool. Fusing `jnp.var` alone would hide it from XLA."""
-    bodies = () if compat.is_inlined(parameters) else core.jaxprs_in_params(parameters)
+    bodies = () if jits.is_inlined(parameters) else core.jaxprs_in_params(parameters)
     return any(_has_passes(body) for body in bodies)
 
 
-@compat.weakref_lru_cache
+@private.weakref_lru_cache
 def _has_passes(jaxpr: Jaxpr) -> bool:
     found = (equation.primitive for equation in jaxprs.walk(jaxpr))
     has_passes = any(primitive in RULES or primitive.name.startswith("cubek_") for primitive in found)
@@ -245,7 +246,7 @@ def _replaced(
     return _choice(primitive, rule, result, tuple(parameters.items()), *avals[:-1]).bind(*operands)[0]
 
 
-@compat.weakref_lru_cache
+@private.weakref_lru_cache
 def _choice(
     primitive: core.Primitive,
     rule: Rule,
@@ -253,11 +254,11 @@ def _choice(
     parameters: tuple[tuple[str, object], ...],
     *avals: Aval,
 ) -> Choice:
-    @compat.own_settings()
+    @traces.own_settings()
     def ours(*operands: jax.Array) -> list[jax.Array]:
         """With all of the type of lax's result."""
         y = sharding.reshaping_freely(functools.partial(rule, result, dict(parameters)), result, *operands)
-        return [compat.weakly_typed(y) if result.weak_type else y]
+        return [traces.weakly_typed(y) if result.weak_type else y]
 
     def theirs(*operands: jax.Array) -> list[jax.Array]:
         return [primitive.bind(*operands, **dict(parameters))]
@@ -265,7 +266,7 @@ def _choice(
     return Choice.of(primitive.name, ours, theirs, avals, lax_rules.LINEAR_OPERANDS[primitive])
 
 
-@compat.weakref_lru_cache
+@private.weakref_lru_cache
 def _rewritten(jaxpr: Jaxpr, algorithm: str) -> Jaxpr | None:
     """None if nothing changes. The cache lets `jit` find what it compiled for the last call."""
     return (

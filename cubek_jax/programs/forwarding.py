@@ -9,7 +9,8 @@ import jax
 from jax.extend import core, linear_util
 from jax.extend.core import primitives
 
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import hooks, private
 from pallas_kernels.support.jaxprs import Jaxpr
 
 Parameters = dict[str, Any]  # Those of any primitive.
@@ -17,7 +18,7 @@ Result = TypeVar("Result")
 Subfunction = Callable[..., object] | linear_util.WrappedFun
 
 
-class ForwardingTrace(compat.Trace):
+class ForwardingTrace(private.Trace):
     """It has no tracers, so values stay as they are.
 
     Subclasses override `process`. Functions that a primitive calls, such as a custom derivative's, run under
@@ -27,7 +28,7 @@ class ForwardingTrace(compat.Trace):
     # jit's fast path would skip this trace, which passes for its parent, unless something sets them apart.
     _current_kinds = jax.make_user_context(default_value=())
 
-    def __init__(self, parent: compat.Trace) -> None:
+    def __init__(self, parent: private.Trace) -> None:
         super().__init__()
         self.parent_trace, self.requires_low = parent, False
         # Flax refuses to update a module, such as a BatchNorm's statistics, under another trace than its own.
@@ -117,17 +118,17 @@ class ForwardingTrace(compat.Trace):
     process_custom_vjp_call = process_custom_jvp_call
 
 
-def _call_jit(trace: compat.Trace, parameters: Parameters, run: Callable[[Parameters], object]) -> object:
+def _call_jit(trace: private.Trace, parameters: Parameters, run: Callable[[Parameters], object]) -> object:
     """Outside all else, a `jit` is rewritten here and not bound. So only its first call runs any Python."""
     if isinstance(trace, ForwardingTrace):
         with trace._outside():
-            if compat.is_eager():
+            if private.is_eager():
                 return run(trace.program(primitives.jit_p, parameters))
     return run(parameters)
 
 
-compat.hide_frames(__file__)
-compat.intercept_jit_calls(_call_jit)
+private.hide_frames(__file__)
+hooks.intercept_jit_calls(_call_jit)
 
 
 def carried(function: Callable[..., Result]) -> Callable[..., Result]:

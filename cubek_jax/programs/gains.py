@@ -1,4 +1,4 @@
-"""Which of lax's ops run at least as fast on these kernels. `accelerate` leaves the others to XLA.
+"""Every comparison with XLA: which of lax's ops, and which sweeps, run at least as fast on these kernels.
 
 XLA turns a degenerate dot, convolution or window into a multiplication or a reduction that it fuses with its
 neighbours. Ratios here are XLA's time over ours, on AVX2; `benchmarks.degenerate` measures each side of each
@@ -14,11 +14,13 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from cubek_jax.programs.forwarding import Parameters
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Aval
 
-# On so few elements a window or convolution takes about a microsecond, on either side.
-_TINY = 2**11
+# On so few elements anything takes about a microsecond, on either side.
+TINY = 2**11
+# Below this many, XLA's loop takes no longer than calling a kernel, and needs no compiling of ours.
+_SMALLEST_SWEEP = 2**14
 # As M x K x N: 1 x 1024 x 1024 gains 2 and 16 x 1024 x 1024 gains 1.3; 64 x 64 x 64 and an f32 MLP of 256
 # rows gain nothing; 4096 x 256 x 8 takes a third longer.
 _THIN, _WIDE = 32, 256
@@ -37,7 +39,7 @@ _FEW_CHANNELS = 4
 
 
 def gains(primitive: core.Primitive, result: Aval, operands: Sequence[Aval], parameters: Parameters) -> bool:
-    is_tiny = compat.mapped_size() * max(aval.size for aval in (result, *operands)) <= _TINY
+    is_tiny = traces.mapped_size() * max(aval.size for aval in (result, *operands)) <= TINY
     if is_tiny and primitive is not primitives.dot_general_p:
         return True
     return _RULES[primitive](result, parameters, *operands)
@@ -46,10 +48,22 @@ def gains(primitive: core.Primitive, result: Aval, operands: Sequence[Aval], par
 def gains_when_fused(
     primitive: core.Primitive, result: Aval, operands: Sequence[Aval], parameters: Parameters
 ) -> bool:
-    """A large matmul only ties with XLA's, but then takes the work round it along."""
+    """Whether a fused program should take this op from XLA.
+
+    Large matmuls count too: alone they tie, but they absorb their neighbours.
+    """
     if primitive is primitives.dot_general_p and _is_large_matmul(result, parameters, *operands):
         return True
     return gains(primitive, result, operands, parameters)
+
+
+def sweep_gains(size: int, results: int, is_update: bool) -> bool:
+    """Whether a sweep with no product or pool beats XLA's loops. An update neither reduces nor reads one.
+
+    XLA's reductions are slow. Its maps are not, and can update a donated array in place. But it compiles and
+    calls a loop for each result, and a normalisation has a dozen for its channels alone.
+    """
+    return results > 1 if size < _SMALLEST_SWEEP else not is_update
 
 
 def _matrices(parameters: Parameters, lhs: Aval, rhs: Aval) -> tuple[int, int, int, int]:

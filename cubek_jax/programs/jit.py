@@ -14,9 +14,10 @@ from jaxlib.mlir import ir
 
 from cubek_jax.ops.conv import check_algorithm
 from cubek_jax.primitives import fused
-from cubek_jax.programs import accelerate, lookahead, marking
+from cubek_jax.programs import accelerate, marking
 from cubek_jax.programs.forwarding import Parameters
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import hooks, jits, lowerings, private, traces
 from pallas_kernels.support.jaxprs import Aval, Jaxpr
 from pallas_kernels.support.parameters import unknown
 
@@ -49,7 +50,7 @@ def jit(fn: Function | None = None, /, *, algorithm: str = "direct", **options: 
     statics = [(name, _frozen(options.get(name))) for name in ("static_argnums", "static_argnames")]
     caller = _caller(fn, algorithm, *statics)
     options.update(statics)
-    return compat.standing_for(caller.function(), jax.jit(caller, **options))
+    return jits.standing_for(caller.function(), jax.jit(caller, **options))
 
 
 def _frozen(numbers_or_names: Any) -> object:
@@ -67,7 +68,7 @@ class _Caller:
         self.function: Callable[[], Any] = weakref.ref(fn)
         self._algorithm, self._statics = algorithm, statics
         functools.update_wrapper(self, fn, updated=())
-        self.__name__ = compat.fun_name(fn)
+        self.__name__ = private.fun_name(fn)
         self.__wrapped__ = weakref.proxy(fn)  # JAX's messages give its line.
         with contextlib.suppress(TypeError, ValueError):  # A built-in may have none.
             self.__signature__ = inspect.signature(fn)
@@ -79,7 +80,7 @@ class _Caller:
         return _caller, (self.function(), self._algorithm, *self._statics)
 
 
-_callers = compat.weakref_lru_cache(_Caller)
+_callers = private.weakref_lru_cache(_Caller)
 
 
 def _caller(fn: Function, algorithm: str, *statics: tuple[str, object]) -> _Caller:
@@ -93,15 +94,14 @@ def _lower(
     """None leaves the program to JAX's own rule."""
     if unknown("jit", parameters):
         return None
-    if fused.is_marked(parameters) and not compat.is_only_for_cpu(lowering):
+    if fused.is_marked(parameters) and not lowerings.is_only_for_cpu(lowering):
         # Only our mark made it a call.
         as_it_was = functools.partial(jax.core.eval_jaxpr, *jaxprs.opened(parameters["jaxpr"]))
         return mlir.lower_fun(as_it_was)(lowering, *operands)
     if not marking.is_worth_fusing(parameters):
         return None
-    with lookahead.without_collecting():
-        body = on_cpu(parameters, compat.is_partitioned(lowering), fused.compiling())
-        return mlir.lower_fun(body)(lowering, *operands)
+    body = on_cpu(parameters, lowerings.is_partitioned(lowering), fused.compiling())
+    return mlir.lower_fun(body)(lowering, *operands)
 
 
 def on_cpu(
@@ -120,7 +120,7 @@ def _accelerated(jaxpr: Jaxpr, algorithm: str, *arguments: jax.Array) -> Sequenc
     return accelerate.each_pass(jax.core.eval_jaxpr, algorithm)(*jaxprs.opened(jaxpr), *arguments)
 
 
-@compat.own_settings()
+@traces.own_settings()
 def _fused(jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, *arguments: jax.Array) -> Sequence[jax.Array]:
     from cubek_jax.programs.fusion import absorbing, capturing, kernels, reading, running, widening
 
@@ -141,5 +141,4 @@ def _has_64_bits(jaxpr: Jaxpr) -> bool:
     return not found.isdisjoint(map(np.dtype, (np.float64, np.int64, np.uint64)))
 
 
-compat.precede_jit_lowering(_lower)
-compat.precede_lowering_for_one_cpu(lookahead.start_kernels)
+hooks.precede_jit_lowering(_lower)

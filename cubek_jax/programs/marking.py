@@ -9,15 +9,14 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from cubek_jax.primitives import fused
-from cubek_jax.programs import forwarding
+from cubek_jax.programs import forwarding, gains
 from cubek_jax.programs.forwarding import Parameters
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import private
 from pallas_kernels.support.jaxprs import Equation, Jaxpr
 
 # The primitives whose bodies are fused each on its own. A checkpoint thus shares no work with its outside.
 HOLDERS = frozenset({"jit", "scan", "while", "cond", "remat2"})
-# With no array of so many elements, a program has nothing to fuse, and no product to gain on.
-_LARGE = 1 << 11
 
 
 def is_worth_fusing(parameters: Parameters) -> bool:
@@ -25,12 +24,13 @@ def is_worth_fusing(parameters: Parameters) -> bool:
 
 
 def is_large(jaxpr: Jaxpr) -> bool:
+    """Whether it has any array that is worth a kernel."""
     atoms = (atom for equation in jaxprs.walk(jaxpr) for atom in (*equation.invars, *equation.outvars))
     sizes = (getattr(atom.aval, "size", 0) for atom in atoms)
-    return any(isinstance(size, int) and size >= _LARGE for size in sizes)
+    return any(isinstance(size, int) and size >= gains.TINY for size in sizes)
 
 
-@compat.weakref_lru_cache
+@private.weakref_lru_cache
 def _marked_jaxpr(jaxpr: Jaxpr, algorithm: str) -> Jaxpr | None:
     """None if nothing changes. The cache lets `jit` find what it compiled for the last call."""
     equations = jaxprs.opened(jaxpr)[0].eqns

@@ -31,11 +31,11 @@ def by_planes(options: ProductPass, factors: Factors) -> jax.Array:
     planar = dataclasses.replace(
         options, form=dataclasses.replace(options.form, groups=1), summed=(options.slot == "w", False)
     )
-    turned = {
+    transposed = {
         slot: jnp.moveaxis(array, -1, 0)[None] if slot == "w" else jnp.moveaxis(array, -1, 1)[:, :, None]
         for slot, array in factors.items()
     }
-    result = planar.bind({slot: array[..., None] for slot, array in turned.items()})["result"][..., 0]
+    result = planar.bind({slot: array[..., None] for slot, array in transposed.items()})["result"][..., 0]
     return jnp.moveaxis(result[0], 0, -1) if options.slot == "w" else jnp.moveaxis(result[:, :, 0], 1, -1)
 
 

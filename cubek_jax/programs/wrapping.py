@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import jax
 
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import jits
 
 Wrapped = TypeVar("Wrapped", bound=Callable[..., object])
 
@@ -171,8 +171,8 @@ class _Proxy:
         # Whoever finds a built-in type, such as a `partial`, may reach round the proxy for what it holds.
         if name == "__class__" and not (inspect.isfunction(fn) or _keeps_its_state_in_attributes(type(fn))):
             return type(self)
-        if name in ("lower", "trace") and compat.is_jitted(fn):
-            return getattr(compat.jitted_again(fn, functools.partial(function, self._decorator.run)), name)
+        if name in ("lower", "trace") and jits.is_jitted(fn):
+            return getattr(jits.jitted_again(fn, functools.partial(function, self._decorator.run)), name)
         value = getattr(fn, name)
         is_public_method = inspect.ismethod(value) and value.__self__ is fn and not name.startswith("_")
         return _proxy(self._decorator, value) if is_public_method else value

@@ -18,7 +18,8 @@ from pallas_kernels import problems
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Array, Fused, Problem, Product, leaves
 from pallas_kernels.problems.epilogue import IDENTITIES, PRIMITIVES
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Atom, Aval, Equation, Jaxpr
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "rocm": "rocm", "tpu": "tpu"}
@@ -131,7 +132,7 @@ class _Walk:
                     repeats=self.repeats * equation.params.get("length", 1),
                     is_partitioned=self.is_partitioned or equation.primitive.name == "shard_map",
                 )
-                with compat.inside(equation):
+                with traces.inside(equation):
                     works = [work for body in bodies for work in inner.works(body)]
                 yield from works
             elif equation.primitive.name not in _FREE:

@@ -91,12 +91,12 @@ def _name(group: Sequence[Work]) -> str:
 def _fusing(group: Sequence[Work]) -> str:
     problems = [work.plan.problem for work in group if work.plan]
     fused = [problem for problem in problems if isinstance(problem, Fused)]
-    tails = [problem.tail for problem in fused if problem.tail]
-    sweeps = tails + [problem for problem in problems if isinstance(problem, Sweep)]
+    epilogues = [problem.tail for problem in fused if problem.tail]
+    sweeps = epilogues + [problem for problem in problems if isinstance(problem, Sweep)]
     parts = {
         "load": any(problem.heads for problem in fused),
-        "store": any(tail.formula.steps for tail in tails),
-        "sums": any(sink.kind != "store" for sweep in sweeps for sink in sweep.sinks),
+        "store": any(epilogue.formula.steps for epilogue in epilogues),
+        "sums": any(output.kind != "store" for sweep in sweeps for output in sweep.sinks),
     }
     return " ".join(part for part, is_there in parts.items() if is_there) or "-"
 

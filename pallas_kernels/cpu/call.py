@@ -3,106 +3,145 @@
 import dataclasses
 import functools
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.tree_util import Partial
 
 from pallas_kernels import native
+from pallas_kernels.cpu import dynamic
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, blocked_leaves, is_blocked
+from pallas_kernels.cpu.dynamic import Dynamic, Slot, Structure
 from pallas_kernels.errors import CompileError, SetupError
-from pallas_kernels.language.indices import Refs, Traced
-from pallas_kernels.native import ffi, targets
+from pallas_kernels.language.indices import Index, Traced
+from pallas_kernels.native import ffi
 from pallas_kernels.planning import cache
 from pallas_kernels.planning.device import Cpu
-from pallas_kernels.problems import Array, Operands, Results
+from pallas_kernels.problems import Operands, Results
 from pallas_kernels.problems.arrays import plain
 
-# More than the distinct passes of a large model's training step. Others come back from the cache on disk.
+# Several times the distinct kernels of a large model's training step. Others come back from the disk.
 _KERNELS_IN_MEMORY = 512
-# LLVM takes two or three times as long over a kernel as Python, which hands them out one by one.
-_MOST_COMPILERS = 4
+# A compiler waits for the interpreter's lock between its calls of LLVM, so even two cores need several.
+_COMPILERS = 6
 
 
-def program_id(axis: int) -> Traced:
-    return Traced(pl.program_id(axis))
+def named(*names: str) -> Partial:
+    """For a kernel whose coordinates are its program ids."""
+    return Partial(_named, names)
 
 
-@dataclasses.dataclass(frozen=True)
-class Blocked(Array):
-    """A free reshape of an array, and the block of it that each grid point sees."""
-
-    spec: pl.BlockSpec
+def _named(names: Sequence[str], ids: Sequence[Traced]) -> Coordinates:
+    return dict(zip(names, ids, strict=True))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Call:
-    """`kernel(inputs, outputs, scratch)` gets a ref for each leaf of these three pytrees.
+class Kernel(NamedTuple):
+    """All that decides a kernel's code, and the sizes that it runs on. Its functions may close over nothing.
 
     Attributes:
-      key: with the name, all that the kernel was derived from. It names the machine code in the caches.
-      packers: for an input that is a constant, what lays its values out as the kernel wants them.
-      sequential: how many of the grid's last axes one program walks in order. The others are parallel.
+      body: takes a grid point's coordinates, and a ref for each leaf of `inputs`, `outputs` and `scratch`.
+      locate: gives those coordinates, from the program ids.
       lanes: the elements in a vector.
-      flops: the arithmetic that it does.
-      cycles: what that takes on one core, if it is not multiply-adds at full speed.
+      sequential: how many of the grid's last axes one program walks in order. The others are parallel.
       edges_apart: as in `native.lower`, for a kernel that reads its blocks in its innermost loop.
     """
 
-    name: str
-    key: object
-    kernel: Callable[[Refs, Refs, Refs], None]
-    grid: tuple[int, ...]
+    body: Partial
+    locate: Partial
+    grid: tuple[Index, ...]
     inputs: Operands[Blocked]
     outputs: Mapping[str, Blocked]
     lanes: int
-    scratch: Mapping[str, Array] = dataclasses.field(default_factory=dict)
-    packers: Mapping[str, Callable[[jax.Array], np.ndarray]] = dataclasses.field(default_factory=dict)
+    scratch: Mapping[str, Blocked] = {}
     sequential: int = 0
-    flops: int = 0
-    cycles: float | None = None
     edges_apart: bool = False
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Call) and (self.name, self.key) == (other.name, other.key)
-
-    def __hash__(self) -> int:
-        return hash((self.name, self.key))
-
-    def pallas_call(self, *, interpret: bool) -> Callable[..., Sequence[jax.Array]]:
+    def interpreted(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         """It takes and gives the leaves."""
+        call = self._pallas_call(dynamic.value, lambda array: array.padded_spec(self.locate), interpret=True)
+        return call(*map(lax.reshape, arrays, (array.shape for array in blocked_leaves(self.inputs))))
+
+    def translated(self, settings: native.Settings) -> native.Kernel:
+        """For one whose sizes are `Slot`s."""
+
+        def traced(index: Index) -> int:
+            return index if isinstance(index, int) else native.BOUND
+
+        extents: list[Index | None] = list(self.grid)
+        for array in blocked_leaves((self.inputs, self.outputs)):
+            extents += [*(span.size for span in array.spans), *(span.length for span in array.spans)]
+        extents += [span.size for array in blocked_leaves(self.scratch) for span in array.spans]
+        return native.lower(
+            self._pallas_call(traced, lambda array: array.spec(self.locate, traced), interpret=False),
+            *(_struct(array, traced) for array in blocked_leaves(self.inputs)),
+            semantics=["parallel"] * (len(self.grid) - self.sequential) + ["sequential"] * self.sequential,
+            lanes=self.lanes,
+            using=settings,
+            trusted=True,
+            edges_apart=self.edges_apart,
+            slots=[each.number for each in extents if isinstance(each, Slot)],
+        )
+
+    def _pallas_call(
+        self, traced: Callable[[Index], int], spec: Callable[[Blocked], pl.BlockSpec], interpret: bool
+    ) -> Callable[..., Sequence[jax.Array]]:
         trees = self.inputs, self.outputs, self.scratch
-        inputs, outputs, scratch = map(jax.tree.leaves, trees)
-        traffic = sum(array.nbytes for array in (*inputs, *outputs))
+        inputs, outputs, scratch = map(blocked_leaves, trees)
+
+        def kernel(*refs: jax.Array) -> None:
+            coordinates = self.locate([Traced(pl.program_id(axis)) for axis in range(len(self.grid))])
+            self.body(coordinates, *jax.tree.unflatten(jax.tree.structure(trees, is_blocked), refs))
+
         return pl.pallas_call(
-            lambda *refs: self.kernel(*jax.tree.unflatten(jax.tree.structure(trees), refs)),
-            name=self.name,
-            grid=self.grid,
-            in_specs=[array.spec for array in inputs],
-            out_specs=[array.spec for array in outputs],
-            out_shape=[array.struct for array in outputs],
-            scratch_shapes=[pl.ANY(array.shape, array.dtype) for array in scratch],
-            cost_estimate=pl.CostEstimate(flops=self.flops, transcendentals=0, bytes_accessed=traffic),
+            kernel,
+            grid=tuple(map(traced, self.grid)),
+            in_specs=list(map(spec, inputs)),
+            out_specs=list(map(spec, outputs)),
+            out_shape=[_struct(array, traced) for array in outputs],
+            scratch_shapes=[pl.ANY(_struct(array, traced).shape, array.dtype) for array in scratch],
             interpret=interpret,
         )
 
+
+def _struct(array: Blocked, traced: Callable[[Index], int] = dynamic.value) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct([traced(span.size) for span in array.spans], array.dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """A kernel, with what only its launch needs.
+
+    Attributes:
+      flops: the arithmetic that it does.
+      cycles: what that takes on one core, if it is not multiply-adds at full speed.
+      packers: for an input that is a constant, what lays its values out as the kernel wants them.
+    """
+
+    name: str
+    kernel: Kernel
+    flops: int = 0
+    cycles: float | None = None
+    packers: Mapping[str, Callable[[jax.Array], np.ndarray]] = dataclasses.field(default_factory=dict)
+
+    def split(self, device: Cpu) -> tuple[Structure, list[Dynamic]]:
+        """The first size is the threads that are worth waking."""
+        nbytes = sum(array.nbytes for array in blocked_leaves((self.kernel.inputs, self.kernel.outputs)))
+        return Structure.of((Dynamic(device.workers(nbytes, self.flops, self.cycles)), self.kernel))
+
     def compiled(self, settings: native.Settings) -> native.Kernel:
-        semantics = ["parallel"] * (len(self.grid) - self.sequential) + ["sequential"] * self.sequential
-        try:
-            return native.lower(
-                self.pallas_call(interpret=False),
-                *jax.tree.leaves(self.inputs),
-                semantics=semantics,
-                lanes=self.lanes,
-                using=settings,
-                cycles=self.cycles,
-                trusted=True,
-                edges_apart=self.edges_apart,
-            )
-        except CompileError as error:
-            raise SetupError(f"{self.name} cannot be compiled for the CPU: {error}") from None
+        structure, sizes = self.split(settings.target.device)
+        return _translated(structure, len(sizes), settings)
+
+
+def _translated(structure: Structure, sizes: int, settings: native.Settings) -> native.Kernel:
+    _, kernel = structure.filled(list(map(Slot, range(sizes))))
+    return kernel.translated(settings)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,44 +162,58 @@ class Launcher:
     def __call__(self, call: Call, inputs: Operands[jax.Array]) -> Results:
         """`inputs` may have more than the call takes."""
         packed = {name: pack(plain(inputs[name])) for name, pack in call.packers.items()}
-        given = {name: packed.get(name, inputs[name]) for name in call.inputs}
-        outputs, structure = jax.tree.flatten(call.outputs)
+        arrays = jax.tree.leaves({name: packed.get(name, inputs[name]) for name in call.kernel.inputs})
+        outputs, names = jax.tree.flatten(call.kernel.outputs, is_blocked)
+        structure, sizes = call.split(self.device)
         if self.interprets:
-            views = jax.tree.map(lambda view, array: array.reshape(view.shape), call.inputs, given)
-            return jax.tree.unflatten(structure, call.pallas_call(interpret=True)(*jax.tree.leaves(views)))
+            return jax.tree.unflatten(names, dynamic.with_constants(structure, sizes)[1].interpreted(*arrays))
+        code = _code(structure, len(sizes), self.settings, jax.enable_x64.value)
         # Machine code sees only addresses, and XLA would compute a small array again for each of its shapes.
-        flat = jax.tree.map(lambda view, array: lax.reshape(array, (view.size,)), call.inputs, given)
-        code = _code(call, self.settings, jax.enable_x64.value)
-        types, arrays = [array.struct for array in outputs], jax.tree.leaves(flat)
-        if not self.defers:
-            return jax.tree.unflatten(structure, ffi.call(code.package, types, *arrays))
-        code.start()
-        return jax.tree.unflatten(structure, ffi.call_later(lambda: code.package, types, *arrays))
+        flat = [lax.reshape(array, (array.size,)) for array in arrays]
+        numbers, types = np.array([size.value for size in sizes], np.int32), list(map(_struct, outputs))
+        try:
+            if self.defers:
+                code.start()
+                results = ffi.call_later(functools.partial(code.package, call.name), types, numbers, *flat)
+            else:
+                results = ffi.call(code.package(call.name), types, numbers, *flat)
+        except CompileError as error:
+            raise SetupError(f"{call.name} cannot be compiled for the CPU: {error}") from None
+        return jax.tree.unflatten(names, results)
 
 
 @functools.cache
 def _compilers(process: int) -> ThreadPoolExecutor:
     """For each process, since a fork keeps no thread."""
-    return ThreadPoolExecutor(min(targets.host().device.cores, _MOST_COMPILERS), "cubek_compiler")
+    return ThreadPoolExecutor(_COMPILERS, "cubek_compiler")
 
 
 class _Code:
-    """The machine code of a call, from the cache on disk or from the compiler."""
+    """The machine code of a structure, from the cache on disk or from the compiler."""
 
-    def __init__(self, call: Call, settings: native.Settings, x64: bool) -> None:
-        self._call, self._settings, self._key = call, settings, (call.name, call.key, settings, x64)
+    def __init__(self, structure: Structure, sizes: int, settings: native.Settings, x64: bool) -> None:
+        self._translated, self._target = (
+            functools.partial(_translated, structure, sizes, settings),
+            settings.target,
+        )
+        text = repr(structure)
+        assert "<locals>" not in text, "a closure holds more than its key can show"
+        self._key = re.sub(r" at 0x\w+", "", text), settings, x64
         self._started: Future[bytes] | None = None
 
     def start(self) -> None:
-        if not (self._started or "package" in vars(self) or cache.has(self._key)):
-            self._started = _compilers(os.getpid()).submit(self._call.compiled(self._settings).object_code)
+        if not (self._started or "_object_code" in vars(self) or cache.has(self._key)):
+            self._started = _compilers(os.getpid()).submit(self._translated().object_code)
+
+    def package(self, name: str) -> ffi.Package:
+        return ffi.package(name, self._object_code, self._target)
 
     @functools.cached_property
-    def package(self) -> ffi.Package:
-        return ffi.package(self._call.name, cache.fetch(self._key, self._compiled), self._settings.target)
+    def _object_code(self) -> bytes:
+        return cache.fetch(self._key, self._started.result if self._started else self._compiled)
 
     def _compiled(self) -> bytes:
-        return self._started.result() if self._started else self._call.compiled(self._settings).object_code()
+        return self._translated().object_code()
 
 
 _code = functools.lru_cache(maxsize=_KERNELS_IN_MEMORY)(_Code)

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 
-from pallas_kernels.cpu import elementwise, reduction
 from pallas_kernels.cpu.call import Launcher
 from pallas_kernels.cpu.convolution import direct, overlap_add
 from pallas_kernels.cpu.convolution.winograd import apart
@@ -71,8 +70,8 @@ UNFUSED: Backend[Cpu, Launcher] = Backend(
         Routine("pool", Pool, pool.plan, pool.cost, pool.launch),
         Routine("running", Pool, running.plan, running.cost, running.launch, running.accepts),
         Routine("unpool", Unpool, unpool.plan, unpool.cost, unpool.launch),
-        Routine("reduction", Reduction, reduction.plan, reduction.cost, reduction.launch),
-        Routine("elementwise", Elementwise, elementwise.plan, elementwise.cost, elementwise.launch),
+        Routine("reduction", Reduction, sweep.plan, sweep.cost, sweep.launch),
+        Routine("elementwise", Elementwise, sweep.plan, sweep.cost, sweep.launch),
     ],
 )
 

@@ -1,16 +1,18 @@
 """What the costs of all the CPU's routines assume. The figures were fitted on Zen 3."""
 
+from typing import Any
+
+import numpy as np
+
 from pallas_kernels import problems
-from pallas_kernels.planning.device import Cpu
+from pallas_kernels.planning.device import MEMORY_BYTES_PER_CYCLE, WAKE_CYCLES, Cpu
 from pallas_kernels.problems import Product
 from pallas_kernels.problems.geometry import cdiv
 
-# From beyond L2, in long runs.
-MEMORY_BYTES_PER_CYCLE = 6
+Number = Any  # Or an array of them.
+
 # Vector instructions, in elementwise work with its loads and stores.
 OPERATIONS_PER_CYCLE = 1.5
-# Until a sleeping worker takes its first program.
-WAKE_CYCLES = 30_000
 # One more kernel, with the wait for the one before.
 KERNEL_CYCLES = 20_000
 # Of a multiply-add, as a chain of them in a loop shows it.
@@ -42,11 +44,15 @@ def streaming(nbytes: int, arithmetic: float, programs: int, cores: int) -> floa
     return min(total, total / min(programs, cores) + WAKE_CYCLES)
 
 
-def parallel(cycles: float, programs: int, cores: int) -> float:
+def share(programs: Number, cores: int) -> Number:
+    """Of some equal programs' work, what passes until the last core is done."""
+    return (cdiv(programs, cores) + (_STRAGGLER_SHARE if cores > 1 else 0)) / programs
+
+
+def parallel(cycles: Number, programs: Number, cores: int) -> Number:
     """The time of so many cycles of work in equal programs. One core does it all if that is quicker."""
-    rounds = cdiv(programs, cores) + (_STRAGGLER_SHARE if cores > 1 else 0)
-    return min(cycles / programs * rounds + WAKE_CYCLES, cycles)
+    return np.minimum(cycles * share(programs, cores) + WAKE_CYCLES, cycles)
 
 
-def share_beyond(size: float, capacity: float) -> float:
-    return max(0.0, 1 - capacity / max(size, 1))
+def share_beyond(size: Number, capacity: float) -> Number:
+    return 1 - capacity / np.maximum(size, capacity)

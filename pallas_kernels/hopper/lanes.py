@@ -22,7 +22,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.language.indices import Condition, Index, Ref, Traced, int32
 from pallas_kernels.problems import dtypes
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import mosaic
 
 WARP, WARPGROUP = 32, 128
 # The widest load or store of one thread, and the alignment that TMA asks of a row.
@@ -94,7 +94,7 @@ class Lanes:
         signed = ref.dtype.kind == "i"
 
         @plgpu.inline_mgpu(
-            arg_types=(compat.read_only_ref(), self.layout, self.layout),
+            arg_types=(mosaic.read_only_ref(), self.layout, self.layout),
             return_type=plgpu.ShapeDtypeStruct(self.shape, dtype, layout=self.layout),
         )
         def load(_: object, memory: ir.Value, offsets: Fragments, mask: Fragments) -> Fragments:

@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hopper.call import WARPGROUP_AXIS, Entry
 from pallas_kernels.language.indices import Index, Ref, Traced, int32
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import mosaic
 
 PRODUCER_REGISTERS = 40  # Pallas gives the rest to the consumers.
 
@@ -24,7 +24,7 @@ class Copy(NamedTuple):
 
     def entries(self, point: Mapping[str, Index], anything: Index) -> list[Entry]:
         """Traced, since Pallas refuses a slice that it sees overhang, and a BlockSpec that it sees stay."""
-        zero = anything * 0
+        zero = anything.zero if isinstance(anything, Traced) else 0
         return [
             (each[0] + zero, each[1]) if isinstance(each, tuple) else each + zero for each in self.box(point)
         ]
@@ -69,11 +69,11 @@ def run(
         grid=(steps.array,),
         in_specs=list(map(spec, copies)),
         max_concurrent_steps=np.int32(slots),  # Under x64, Pallas would take a Python int as int64.
-        memory_registers=compat.pipeline_registers(PRODUCER_REGISTERS, registers * (consumers + 1)),
+        memory_registers=mosaic.pipeline_registers(PRODUCER_REGISTERS, registers * (consumers + 1)),
         wg_axis=WARPGROUP_AXIS,
         num_compute_wgs=consumers,
         compute_context=consume,
     )(
         *(copy.array for copy in copies),
-        allocations=compat.pipeline_allocations([copy.slots for copy in copies], filled, freed),
+        allocations=mosaic.pipeline_allocations([copy.slots for copy in copies], filled, freed),
     )

@@ -110,8 +110,10 @@ def _kernel(schedule: _Schedule, block: ThreadBlock, inputs: Refs, outputs: Refs
     def look_up(table: Ref, index: Index) -> Index:
         return Traced(lanes.gather(table, minimum(index, table.shape[0] - 1), True, lanes.width, lanes.width))
 
-    axes = windows.axes(problem, inputs["tables"], look_up)
-    reaches = [windows.reach(problem, axis, along) for axis, along in zip(axes, position, strict=True)]
+    axes = windows.with_tables(windows.axes(problem), inputs["tables"], look_up)
+    reaches = [
+        windows.reach(problem.is_adjoint, axis, along) for axis, along in zip(axes, position, strict=True)
+    ]
     own = thread * lanes.width
     picked = lanes.gather(inputs["taps"], own, True, lanes.width) if problem.kind == "max_pick" else None
     gather = _Gather(problem, lanes, inputs, axes, reaches, image, vector, picked)
@@ -193,7 +195,7 @@ class _Gather:
         return functools.reduce(lax.mul, [count.astype(np.float32) for count in counts])
 
     def _tap(self, visit: Visit) -> Index:
-        return windows.tap(self.problem, self.reaches, visit)
+        return windows.tap(self.axes, self.reaches, visit)
 
     def _larger(self, state: Results, values: jax.Array, mask: jax.Array, visit: Visit) -> Results:
         """The first maximum wins, or the last NaN. Padding never does, not even against -inf."""

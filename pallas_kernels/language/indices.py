@@ -4,7 +4,8 @@ An `Index` is a Python int where it is known while tracing, and otherwise a `Tra
 off. Known parts fold away, which keeps loops static and kernels quick to trace.
 """
 
-import math
+import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from pallas_kernels.support.compat import Slice
+from pallas_kernels.support.compat.private import Slice
 
 Int32 = np.int32 | jax.Array
 
@@ -26,13 +27,21 @@ class Traced:
     def __init__(self, array: Int32) -> None:
         self.array = array
 
+    @property
+    def zero(self) -> "Traced":
+        """One that depends on this index, where `0 * index` is a Python int."""
+        return Traced(lax.mul(self.array, int32(0)))
+
     def __add__(self, other: "Index") -> "Traced":
         return self if is_known(other, 0) else Traced(lax.add(self.array, int32(other)))
 
-    def __mul__(self, other: "Index") -> "Traced":
+    def __mul__(self, other: "Index") -> "Index":
+        if is_known(other, 0):
+            return 0
         return self if is_known(other, 1) else Traced(lax.mul(self.array, int32(other)))
 
-    __radd__, __rmul__ = __add__, __mul__
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __sub__(self, other: "Index") -> "Traced":
         return self + -other if isinstance(other, int) else Traced(lax.sub(self.array, other.array))
@@ -101,28 +110,33 @@ def clamp(index: Index, low: Index, high: Index) -> Index:
     return minimum(maximum(index, low), high)
 
 
-def steps(distance: Index, step: int) -> Index:
+def steps(distance: Index, step: Index) -> Index:
     """How many multiples of `step` lie in `[0, distance)`."""
     return (maximum(distance, 0) + (step - 1)) // step
 
 
-def extent(size: Index, start: Index, block: int) -> Index:
+def extent(size: Index, start: Index, block: Index) -> Index:
     """How much of the block from `start`, a multiple of `block`, lies inside an axis."""
-    return block if isinstance(size, int) and size % block == 0 else minimum(size - start, block)
+    divides = isinstance(size, int) and isinstance(block, int) and size % block == 0
+    return block if divides or is_known(block, 1) else minimum(size - start, block)
 
 
-def ravel(coordinates: Sequence[Index], shape: Sequence[int]) -> Index:
+def ravel(coordinates: Sequence[Index], shape: Sequence[Index]) -> Index:
     """Their row-major position."""
-    return sum(coordinate * math.prod(shape[axis + 1 :]) for axis, coordinate in enumerate(coordinates))
+    return sum(coordinate * _product(shape[axis + 1 :]) for axis, coordinate in enumerate(coordinates))
 
 
-def unravel(index: Index, shape: Sequence[int]) -> list[Index]:
+def unravel(index: Index, shape: Sequence[Index]) -> list[Index]:
     """The coordinates of a row-major position. The outermost that varies does not wrap round."""
     coordinates: list[Index] = []
     for axis, size in enumerate(shape):
-        quotient = index // math.prod(shape[axis + 1 :]) if size > 1 else 0
-        coordinates.append(quotient % size if math.prod(shape[:axis]) > 1 else quotient)
+        quotient = 0 if is_known(size, 1) else index // _product(shape[axis + 1 :])
+        coordinates.append(quotient if all(is_known(outer, 1) for outer in shape[:axis]) else quotient % size)
     return coordinates
+
+
+def _product(factors: Sequence[Index]) -> Index:
+    return functools.reduce(operator.mul, factors, 1)
 
 
 def span(start: Index, length: int | None) -> Index | Slice:

@@ -45,6 +45,17 @@ def loop(
     return lax.while_loop(lambda state: Traced(state[0]) < count, step, state)[1]
 
 
+def strided(end: Index, step: Index, body: Callable[[Index, Carry], Carry], carry: Carry) -> Carry:
+    """A loop over `range(0, end, step)`, which needs no division."""
+    if isinstance(end, int) and isinstance(step, int) and 0 < end <= step:
+        return body(0, carry)
+
+    def advance(state: tuple[Int32, Carry]) -> tuple[Int32, Carry]:
+        return int32(Traced(state[0]) + step), body(Traced(state[0]), state[1])
+
+    return lax.while_loop(lambda state: Traced(state[0]) < end, advance, (int32(0), carry))[1]
+
+
 def each(count: Index, body: Callable[[Index], None]) -> None:
     loop(count, lambda index, _: body(index), None)
 

@@ -38,7 +38,6 @@ def loop(
     run: int,
     first: Sums | None = None,
     unroll: int = 1,
-    lead: Callable[[Index, Sums], Sums] | None = None,
 ) -> Sums:
     """`loops.loop` for a body that adds to its sums, which start from `first` or else from `zeros`.
 
@@ -46,7 +45,7 @@ def loop(
     """
     first = zeros if first is None else first
     if most <= run or not dtypes.is_float(jax.tree.leaves(first)[0].dtype):
-        return loops.loop(count, add_term, first, unroll, lead)
+        return loops.loop(count, add_term, first, unroll)
     run = round_up(cdiv(most, cdiv(most, run)), unroll)
 
     def add_run(number: Index, sums: Sums) -> Sums:
@@ -56,7 +55,6 @@ def loop(
             lambda i, sums: add_term(start + i, sums),
             sums,
             unroll,
-            lead and (lambda trip, sums: lead(number * (run // unroll) + trip, sums)),
         )
 
     def add_plainly(number: Index, total: Sums) -> Sums:

@@ -6,8 +6,8 @@ The pools of every backend, and the stride phases of every convolution, are writ
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,12 @@ import numpy as np
 
 from pallas_kernels.language.indices import Index, int32, maximum, minimum, steps
 from pallas_kernels.problems import Pool
-from pallas_kernels.problems.contraction import Contraction, first_outputs, shift_names
+from pallas_kernels.problems.contraction import first_outputs, shift_names
 from pallas_kernels.problems.geometry import Adaptive, Window
 
 Table = TypeVar("Table")
 Visit = Sequence[Index]  # Which of its elements a position gathers, along each spatial axis.
+_SHORT_WINDOW = 16  # Its taps are few enough for a count that is known while compiling to pay.
 
 
 def readers(window: Window, position: Index) -> tuple[Index, Index, Index]:
@@ -46,10 +47,10 @@ class Phase(NamedTuple):
     taps: dict[str, Index]
 
     @staticmethod
-    def of(contraction: Contraction, phases: Sequence[Index]) -> "Phase":
+    def of(windows: Mapping[str, Window], phases: Sequence[Index]) -> "Phase":
         shifts: dict[str, Index] = {}
         taps = {}
-        for (axis, window), phase in zip(contraction.phases.items(), phases, strict=True):
+        for (axis, window), phase in zip(windows.items(), phases, strict=True):
             first_tap, first_output, taps[axis] = readers(window, phase)
             # A phase that no tap reaches has no first output, and must still point into the block.
             moved = maximum(first_output - first_outputs(window)[0], 0)
@@ -73,12 +74,23 @@ class Reach:
         return self.first + i * self.step
 
 
-@dataclasses.dataclass(frozen=True)
-class Sliding:
-    """A spatial axis of a pool whose windows are all alike."""
+class Sliding(NamedTuple):
+    """A spatial axis of a pool whose windows are all alike. `window` has lost the sizes that follow it."""
 
     window: Window
-    count_include_pad: bool = True
+    size: Index
+    length: Index
+    overhang: int
+    count_include_pad: bool
+
+    @staticmethod
+    def of(window: Window, count_include_pad: bool, sized: Callable[[int], Index] = int) -> "Sliding":
+        bare, overhang = dataclasses.replace(window, size=0, outputs=0), max(window.overhang, 0)
+        return Sliding(bare, sized(window.size), sized(window.outputs), overhang, count_include_pad)
+
+    @property
+    def taps(self) -> Index:
+        return self.window.taps
 
     def start(self, output: Index) -> Index:
         """The input of tap 0, which may lie in the padding."""
@@ -87,16 +99,13 @@ class Sliding:
     def inputs(self, output: Index) -> Reach:
         window, start = self.window, self.start(output)
         skipped = steps(-start, window.dilation) if window.low > 0 else 0
-        end = self._taps_before(window.size, start)
-        first = start + skipped * window.dilation
+        first, end = start + skipped * window.dilation, self._taps_before(0, start)
         return Reach(first, maximum(end - skipped, 0), window.dilation, lambda i: skipped + i)
 
     def outputs(self, position: Index) -> Reach:
         window = self.window
         tap, output, count = readers(window, position)
-        if window.is_tiling:
-            return Reach(output, 1, 0, lambda _: tap)
-        skipped = steps(output - (window.outputs - 1), window.output_period)
+        skipped = steps(output - (self.length - 1), window.output_period)
         end = minimum(count, steps(output + 1, window.output_period))
         return Reach(
             output - skipped * window.output_period,
@@ -108,39 +117,59 @@ class Sliding:
     def divisor(self, output: Index) -> Index:
         """What an average divides by. That of nothing is 0."""
         if self.count_include_pad:
-            return maximum(self._taps_before(self.window.size + self.window.high, self.start(output)), 1)
+            return maximum(self._taps_before(self.window.high, self.start(output)), 1)
         return maximum(self.inputs(output).count, 1)
 
-    def _taps_before(self, edge: int, start: Index) -> Index:
-        window = self.window
-        if window.size + window.overhang <= edge:
-            return window.taps
-        return minimum(steps(edge - start, window.dilation), window.taps)
+    def _taps_before(self, margin: int, start: Index) -> Index:
+        """Those before the end of so much padding after the input."""
+        if self.overhang <= margin:
+            return self.taps
+        return minimum(steps(self.size + margin - start, self.window.dilation), self.taps)
 
 
-@dataclasses.dataclass(frozen=True)
-class Tabled(Generic[Table]):
-    """An adaptive axis. `position * size` may not fit an int32, so its windows are looked up in `tables`."""
+class Tiled(NamedTuple):
+    """An axis that its windows cut into equal pieces."""
 
-    window: Adaptive
-    tables: dict[str, Table]
-    read: Callable[[Table, Index], Index]
+    taps: Index
 
     def start(self, output: Index) -> Index:
-        return self.read(self.tables["starts"], output)
+        return output * self.taps
+
+    def inputs(self, output: Index) -> Reach:
+        return Reach(self.start(output), self.taps, 1, lambda i: i)
+
+    def outputs(self, position: Index) -> Reach:
+        return Reach(position // self.taps, 1, 0, lambda _: position % self.taps)
+
+    def divisor(self, output: Index) -> Index:
+        return self.taps
+
+
+class Tabled(NamedTuple):
+    """An adaptive axis. `position * size` may not fit an int32, so its windows are looked up in `tables`."""
+
+    taps: Index
+    look_up: Callable[[str, Index], Index] | None = None
+
+    def start(self, output: Index) -> Index:
+        return self._read("starts", output)
 
     def inputs(self, output: Index) -> Reach:
         return Reach(self.start(output), self.divisor(output), 1, lambda i: i)
 
     def outputs(self, position: Index) -> Reach:
-        first, count = (self.read(self.tables[name], position) for name in ("first_readers", "readers"))
+        first, count = self._read("first_readers", position), self._read("readers", position)
         return Reach(first, count, 1, lambda i: position - self.start(first + i))
 
     def divisor(self, output: Index) -> Index:
-        return self.read(self.tables["lengths"], output)
+        return self._read("lengths", output)
+
+    def _read(self, name: str, index: Index) -> Index:
+        assert self.look_up
+        return self.look_up(name, index)
 
 
-Axis = Sliding | Tabled
+Axis = Sliding | Tiled | Tabled
 
 
 def tables(window: Window | Adaptive, is_adjoint: bool = False) -> dict[str, np.ndarray]:
@@ -153,28 +182,42 @@ def tables(window: Window | Adaptive, is_adjoint: bool = False) -> dict[str, np.
     return {name: table.astype(np.int32) for name, table in found.items()}
 
 
-def axes(
-    problem: Pool, each_tables: Sequence[dict[str, Table]], read: Callable[[Table, Index], Index]
+def axes(problem: Pool, sized: Callable[[int], Index] = int) -> list[Axis]:
+    """The spatial axes of a pool. `sized` is applied to each size that changes with the image."""
+
+    def axis(window: Window | Adaptive) -> Axis:
+        if isinstance(window, Adaptive):
+            return Tabled(sized(window.taps))
+        if not window.is_tiling:
+            return Sliding.of(window, problem.count_include_pad, sized)
+        return Tiled(
+            window.taps if window.outputs > 1 and window.taps <= _SHORT_WINDOW else sized(window.taps)
+        )
+
+    return list(map(axis, problem.windows))
+
+
+def with_tables(
+    axes: Sequence[Axis], each_tables: Sequence[dict[str, Table]], read: Callable[[Table, Index], Index]
 ) -> list[Axis]:
-    """The spatial axes of a pool, given the `tables` of each as a backend holds them."""
-    return [
-        Sliding(window, problem.count_include_pad)
-        if isinstance(window, Window)
-        else Tabled(window, own, read)
-        for window, own in zip(problem.windows, each_tables, strict=True)
-    ]
+    """Given the `tables` of each axis, as a backend holds them."""
+
+    def filled(axis: Axis, own: dict[str, Table]) -> Axis:
+        return Tabled(axis.taps, lambda name, index: read(own[name], index)) if own else axis
+
+    return list(map(filled, axes, each_tables))
 
 
-def reach(problem: Pool, axis: Axis, position: Index) -> Reach:
+def reach(is_adjoint: bool, axis: Axis, position: Index) -> Reach:
     """A forward pass gathers the inputs of an output, and an adjoint the outputs that read an input."""
-    return axis.outputs(position) if problem.is_adjoint else axis.inputs(position)
+    return axis.outputs(position) if is_adjoint else axis.inputs(position)
 
 
-def tap(problem: Pool, reaches: Sequence[Reach], visit: Visit) -> Index:
+def tap(axes: Sequence[Axis], reaches: Sequence[Reach], visit: Visit) -> Index:
     """The row-major place in the window of a visit."""
     place: Index = 0
-    for window, along, i in zip(problem.windows, reaches, visit, strict=True):
-        place = place * window.taps + along.tap(i)
+    for axis, along, i in zip(axes, reaches, visit, strict=True):
+        place = place * axis.taps + along.tap(i)
     return place
 
 

@@ -4,12 +4,15 @@ It translates and does not schedule. docs/compiler.md states the subset and the 
 """
 
 from pallas_kernels.native.fields import top_field
-from pallas_kernels.native.hints import fence, follows, prefetch, prefetch_next
+from pallas_kernels.native.hints import SUBROUTINE, fence, follows, prefetch, prefetch_queued, queue
 from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings
 from pallas_kernels.native.library import FUNCTIONS as SCALAR_FUNCTIONS
+from pallas_kernels.native.sizes import BOUND, size
 
 __all__ = [
+    "BOUND",
     "SCALAR_FUNCTIONS",
+    "SUBROUTINE",
     "Kernel",
     "Settings",
     "configure",
@@ -17,7 +20,9 @@ __all__ = [
     "follows",
     "lower",
     "prefetch",
-    "prefetch_next",
+    "prefetch_queued",
+    "queue",
     "settings",
+    "size",
     "top_field",
 ]

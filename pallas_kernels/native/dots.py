@@ -14,7 +14,8 @@ def accumulation(builder: Builder, matrix: Value, vector: Value) -> Callable[[Ve
     lanes, depth = matrix.shape
     if lanes != builder.lanes:
         return None
-    name = builder.target.dots.get((matrix.dtype.name, depth))
+    names = {(row.operands, row.depth): f"llvm.{row.intrinsic}" for row in builder.target.device.dots}
+    name = names.get((matrix.dtype.name, depth))
     if name is None or 4 * lanes != builder.target.device.vector_bytes:
         return _bf16_pairs(builder, matrix, vector) if (matrix.dtype, depth) == (values.BF16, 2) else None
     element = "bfloat" if matrix.dtype == values.BF16 else values.element_type(matrix.dtype)

@@ -11,7 +11,7 @@ import json
 import sys
 import threading
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -36,13 +36,26 @@ class Package(NamedTuple):
     """The attributes of a call, in the order of their names. All but the first are compressed."""
 
     kernel: bytes  # Its name, which ends in a hash of the others.
-    object_code: bytes
+    object_code: bytes  # What `bundle` gives.
     processor: bytes  # The triple, and the features that the code may use.
     runtime: bytes
 
 
-def package(name: str, object_code: bytes, target: Target) -> Package:
-    parts = zlib.compress(object_code), *_shared_parts(target)
+def bundle(kernel: bytes, subroutines: Mapping[str, bytes]) -> bytes:
+    """The object code of a kernel, and then the name and the code of each subroutine, as zlib streams."""
+    named = [part for name, code in subroutines.items() for part in (name.encode(), code)]
+    return b"".join(map(zlib.compress, [kernel, *named]))
+
+
+def _streams(bundled: bytes) -> Iterator[bytes]:
+    while bundled:
+        stream = zlib.decompressobj()
+        yield stream.decompress(bundled)
+        bundled = stream.unused_data
+
+
+def package(name: str, bundled: bytes, target: Target) -> Package:
+    parts = bundled, *_shared_parts(target)
     digest = hashlib.sha256(b"".join(parts)).hexdigest()[:_HASH_DIGITS]
     return Package(f"cubek_{name}_{digest}".encode(), *parts)
 
@@ -56,7 +69,9 @@ def _shared_parts(target: Target) -> tuple[bytes, bytes]:
     return zlib.compress(processor), zlib.compress(runtime)
 
 
-def call(kernel: Package, outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.Array) -> Sequence[jax.Array]:
+def call(
+    kernel: Package, outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.typing.ArrayLike
+) -> Sequence[jax.Array]:
     register()
     return jax.ffi.ffi_call(TARGET, outputs)(*arrays, **kernel._asdict())
 
@@ -67,7 +82,7 @@ _call_later.def_abstract_eval(lambda *_, kernel, outputs: outputs)
 
 
 def call_later(
-    kernel: Callable[[], Package], outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.Array
+    kernel: Callable[[], Package], outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.typing.ArrayLike
 ) -> Sequence[jax.Array]:
     """For a program that is about to be lowered. Only then is the package asked for."""
     avals = tuple(jax.core.ShapedArray(output.shape, output.dtype) for output in outputs)
@@ -138,10 +153,21 @@ def _insert(kernel: Package) -> None:
             f"the kernel {kernel.kernel.decode()} was compiled for a processor with {', '.join(lacking)}, "
             "which this one lacks; compile the function here, or save it with jax.export"
         )
-    code = zlib.decompress(kernel.object_code)
-    handler = machine_code.link(code, ["handler"], launch=_launch(kernel.runtime))["handler"]
+    code, *named = _streams(kernel.object_code)
+    imports = {
+        name.decode(): _subroutine(name.decode(), own)
+        for name, own in zip(named[::2], named[1::2], strict=True)
+    }
+    handler = machine_code.link(code, ["handler"], launch=_launch(kernel.runtime), **imports)["handler"]
     _kept.append(entry := _Entry(handler=handler, hash=kernel.kernel[-_HASH_DIGITS:]))
     ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_dispatcher()["insert"])(ctypes.addressof(entry))
+
+
+@functools.cache
+def _subroutine(name: str, code: bytes) -> int:
+    from pallas_kernels.native import machine_code
+
+    return machine_code.link(code, [name])[name]
 
 
 @functools.cache

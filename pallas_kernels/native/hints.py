@@ -1,4 +1,4 @@
-"""What Pallas cannot say of memory: what to fetch early, what not to, and what scratch still holds.
+"""What Pallas cannot say: what to fetch early, what not to, what scratch still holds, and what to share.
 
 None of it changes a result. Under the interpreter nothing is fetched, and nothing is known of scratch.
 """
@@ -13,8 +13,9 @@ from jax.interpreters import mlir
 
 Anchor = TypeVar("Anchor")
 
-# The most cache lines of one ref in one share. A core follows about so many misses, and then waits.
-LINES_PER_SHARE = 32
+# A `jit` of this name is compiled once, apart from the kernels that call it. It takes refs and scalars, and
+# has no result.
+SUBROUTINE = "cubek_subroutine"
 
 
 def _primitive(name: str, interpreted: Callable[..., object]) -> core.Primitive:
@@ -26,8 +27,10 @@ def _primitive(name: str, interpreted: Callable[..., object]) -> core.Primitive:
 
 _prefetch = _primitive("prefetch", lambda anchor, *_: anchor)
 _prefetch.def_abstract_eval(lambda anchor, *_: anchor)
-_prefetch_next = _primitive("prefetch_next", lambda anchor, *_, shares: anchor)
-_prefetch_next.def_abstract_eval(lambda anchor, *_, shares: anchor)
+_queue = _primitive("queue", lambda anchor, *_, is_next: anchor)
+_queue.def_abstract_eval(lambda anchor, *_, is_next: anchor)
+_prefetch_queued = _primitive("prefetch_queued", lambda anchor, lines: anchor)
+_prefetch_queued.def_abstract_eval(lambda anchor, lines: anchor)
 _fence = _primitive("fence", lambda anchor: anchor)
 _fence.def_abstract_eval(lambda anchor: anchor)
 _follows = _primitive("follows", lambda axes: np.False_)
@@ -42,12 +45,17 @@ def prefetch(anchor: Anchor, *reads: jax.Array) -> Anchor:
     return _prefetch.bind(anchor, *reads)
 
 
-def prefetch_next(anchor: Anchor, share: jax.typing.ArrayLike, shares: int, *reads: jax.Array) -> Anchor:
-    """Prefetches one of so many shares of the blocks that some refs will have at the next grid point.
+def queue(anchor: Anchor, *reads: jax.Array, is_next: bool) -> Anchor:
+    """Queues the blocks that some refs have now, or at the next grid point. Each point starts with no queue.
 
     Any read of a ref stands for it. It returns `anchor`, as `prefetch` does.
     """
-    return _prefetch_next.bind(anchor, share, *reads, shares=shares)
+    return _queue.bind(anchor, *reads, is_next=is_next)
+
+
+def prefetch_queued(anchor: Anchor, lines: jax.typing.ArrayLike) -> Anchor:
+    """Prefetches so many cache lines from the front of the queue. It returns `anchor`, as `prefetch` does."""
+    return _prefetch_queued.bind(anchor, lines)
 
 
 def fence(anchor: Anchor) -> Anchor:

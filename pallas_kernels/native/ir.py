@@ -3,10 +3,15 @@
 import contextlib
 import hashlib
 import itertools
+import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from pallas_kernels.native.targets import Target
+
+# Of a function with vectors. Without them LLVM would halve those of AVX-512.
+ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
+_NAME = re.compile(r"%v\d+")
 
 
 class Vec(NamedTuple):
@@ -51,11 +56,19 @@ def vector_constant(texts: Sequence[object], element: str) -> Vec:
 Arm = Callable[[], Sequence[Vec]]
 
 
+class _Loop(NamedTuple):
+    """The line after which its invariants go, and the scope that they then belong to."""
+
+    line: int
+    scope: list[Hashable]
+
+
 class Builder:
     """The body of a function.
 
     `lanes` is the number of elements in each full vector. `has_f16_instructions` is whether `target` converts
-    f16 by itself. `factors` has those of each product of floats.
+    f16 by itself. `factors` has those of each product of floats, and `subroutines` the module of each
+    function that it calls.
     """
 
     def __init__(self, lanes: int, target: Target, has_f16_instructions: bool) -> None:
@@ -63,32 +76,59 @@ class Builder:
         self.lines: list[str] = ["entry:"]
         self.globals: dict[str, str] = {}
         self.factors: dict[Vec, tuple[Vec, Vec]] = {}
+        self.subroutines: dict[str, str] = {}
         self._block = "entry"
         self._ids = itertools.count()
         self._known: dict[Hashable, Vec] = {}
+        self._scopes: list[list[Hashable]] = [[]]  # The keys that each has added to those known.
+        self._loops: list[_Loop] = []
+        self._depths: dict[str, int] = {}  # For each value, the loops round it.
 
     def fresh(self) -> int:
         return next(self._ids)
+
+    def depth(self, vec: Vec) -> int:
+        """The loops round the place where it is computed."""
+        return self._depths.get(vec.name, 0)
 
     def do(self, instruction: str) -> None:
         self.lines.append("  " + instruction)
 
     def effect(self, instruction: str, element: str, width: int = 1) -> Vec:
         """Emits an instruction whose result depends on memory."""
+        result = self._value(element, width, len(self._loops))
+        self.do(f"{result.name} = {instruction}")
+        return result
+
+    def at_entry(self, instruction: str, element: str) -> Vec:
+        """Emits an instruction at the start of the function, where it dominates all."""
         name = f"%v{self.fresh()}"
-        self.do(f"{name} = {instruction}")
-        return Vec(name, element, width)
+        self.lines[0] += f"\n  {name} = {instruction}"
+        return Vec(name, element)
 
     def pure(self, instruction: str, element: str, width: int = 1) -> Vec:
-        """Emits an instruction, unless the same one already dominates this point."""
-        if (known := self._known.get(instruction)) is None:
-            known = self._known[instruction] = self.effect(instruction, element, width)
-        return known
+        """Emits an instruction, unless the same one already dominates this point. It must be safe anywhere.
+
+        It goes before the outermost loop in which none of its operands changes. That spares LLVM its loop
+        passes, which would take as long as all the rest.
+        """
+        if (known := self._known.get(instruction)) is not None:
+            return known
+        depth = max([self._depths.get(name, 0) for name in _NAME.findall(instruction)], default=0)
+        if depth >= len(self._loops):
+            result, scope = self.effect(instruction, element, width), self._scopes[-1]
+        else:
+            result, (line, scope) = self._value(element, width, depth), self._loops[depth]
+            self.lines[line] += f"\n  {result.name} = {instruction}"
+        self._known[instruction] = result
+        scope.append(instruction)
+        return result
 
     def once(self, key: Hashable, emit: Callable[[], Vec]) -> Vec:
-        """`pure`, for several instructions."""
+        """What `emit` gives, unless that already dominates this point."""
         if (known := self._known.get(key)) is None:
             known = self._known[key] = emit()
+            self._scopes[-1].append(key)
         return known
 
     def binary(self, opcode: str, x: Vec, y: Vec | int) -> Vec:
@@ -123,7 +163,7 @@ class Builder:
         return self.pure(f"shufflevector {operands}, {mask}", x.element, len(lanes))
 
     def call(self, function: str, result: str, *arguments: Vec) -> str:
-        """Declares `function`, and returns the text of a call to it."""
+        """Declares `function`, and returns the text of a call to it. `result` may start with a convention."""
         self.globals[function] = (
             f"declare {result} @{function}({', '.join(argument.type for argument in arguments)})"
         )
@@ -144,16 +184,20 @@ class Builder:
 
     def fail_unless(self, condition: Vec, message: Callable[[], str]) -> None:
         """Returns the message from the function where `condition` is false, unless it was checked before."""
-        if (check := f"checked {condition}") in self._known:
+        if condition.name == "true" or (check := f"checked {condition}") in self._known:
             return
-        self._known[check], data = condition, message().encode() + b"\0"
+        self.once(check, lambda: condition)
+        data = message().encode() + b"\0"
         name = f"message{hashlib.sha256(data).hexdigest()}"
         text = "\\" + data.hex("\\")
         self.globals[name] = f'@{name} = private constant [{len(data)} x i8] c"{text}"'
+        self.return_unless(condition, Vec(f"@{name}", "ptr"))
+
+    def return_unless(self, condition: Vec, error: Vec) -> None:
         good, bad = self._label(), self._label()
         self.do(f"br {condition}, label %{good}, label %{bad}")
         self._start(bad)
-        self.do(f"ret ptr @{name}")
+        self.do(f"ret {error}")
         self._start(good)
 
     def branch(self, condition: Vec, yes: Arm, no: Arm, *, likely: bool = False) -> list[Vec]:
@@ -184,24 +228,28 @@ class Builder:
     ) -> list[Vec]:
         """A while loop whose state lives in phi nodes, and so in registers."""
         before, head, inside, after = self._block, self._label(), self._label(), self._label()
+        self._loops.append(_Loop(len(self.lines) - 1, self._scopes[-1]))
         self.do(f"br label %{head}")
         self._start(head)
-        state = [x._replace(name=f"%v{self.fresh()}") for x in initial]
-        phis_at = len(self.lines)
+        state = [self._value(x.element, x.width, len(self._loops)) for x in initial]
+        phis_at = len(self.lines) - 1
         self.do(f"br {condition(state)}, label %{inside}, label %{after}")
         self._start(inside)
         with self._scope():
             following = body(state)
         self.do(f"br label %{head}")
-        self.lines[phis_at:phis_at] = [
-            f"  {phi.name} = phi {phi.type} [{first.name}, %{before}], [{then.name}, %{self._block}]"
+        self._loops.pop()
+        phis = (
+            f"\n  {phi.name} = phi {phi.type} [{first.name}, %{before}], [{then.name}, %{self._block}]"
             for phi, first, then in zip(state, initial, following, strict=True)
-        ]
+        )
+        self.lines[phis_at] = self.lines[phis_at].replace(":", ":" + "".join(phis), 1)
+        self._depths |= {phi.name: len(self._loops) for phi in state}
         self._start(after)
         return state
 
     def repeat(
-        self, count: int, initial: Sequence[Vec], body: Callable[[Vec, list[Vec]], Sequence[Vec]]
+        self, count: Vec | int, initial: Sequence[Vec], body: Callable[[Vec, list[Vec]], Sequence[Vec]]
     ) -> list[Vec]:
         """Runs `body(index, state)` `count` times, with a 64-bit index."""
         return self.loop(
@@ -209,6 +257,11 @@ class Builder:
             lambda state: self.binary("icmp slt", state[0], count),
             lambda state: [self.binary("add nsw", state[0], 1), *body(state[0], state[1:])],
         )[1:]
+
+    def _value(self, element: str, width: int, depth: int) -> Vec:
+        name = f"%v{self.fresh()}"
+        self._depths[name] = depth
+        return Vec(name, element, width)
 
     def _label(self) -> str:
         return f"b{self.fresh()}"
@@ -220,7 +273,7 @@ class Builder:
     @contextlib.contextmanager
     def _scope(self) -> Iterator[None]:
         """Forgets on exit what was computed inside, since it does not dominate what follows."""
-        outside = len(self._known)
+        self._scopes.append([])
         yield
-        while len(self._known) > outside:
-            self._known.popitem()
+        for key in self._scopes.pop():
+            del self._known[key]

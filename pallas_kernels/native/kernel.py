@@ -4,15 +4,18 @@ import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 
 from pallas_kernels.errors import CompileError
-from pallas_kernels.native import ffi, size, targets
+from pallas_kernels.native import ffi, targets, unrolling
 from pallas_kernels.native.targets import Target
 from pallas_kernels.problems.arrays import Shaped
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import traces
+
+_SUBROUTINES_IN_MEMORY = 256  # Several times those of a large model.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,10 +46,11 @@ def configure(**changes: Target | bool) -> contextlib.AbstractContextManager[Non
 
 @dataclasses.dataclass(frozen=True)
 class Kernel:
-    """A `pallas_call` as LLVM IR. Calling it gives the list of its outputs."""
+    """A `pallas_call` as LLVM IR, with that of each subroutine. Calling it gives the list of its outputs."""
 
     name: str
     ir: str
+    subroutines: Mapping[str, str] = dataclasses.field(compare=False)
     target: Target
     inputs: tuple[jax.ShapeDtypeStruct, ...]
     outputs: tuple[jax.ShapeDtypeStruct, ...]
@@ -54,12 +58,13 @@ class Kernel:
     def assembly(self) -> str:
         from pallas_kernels.native import machine_code
 
-        return machine_code.assembly(self.ir, self.target)
+        return "".join(machine_code.assembly(ir, self.target) for ir in (self.ir, *self.subroutines.values()))
 
     def object_code(self) -> bytes:
         from pallas_kernels.native import machine_code
 
-        return machine_code.object_code(self.ir, self.target)
+        subroutines = {name: _shared_code(ir, self.target) for name, ir in self.subroutines.items()}
+        return ffi.bundle(machine_code.object_code(self.ir, self.target), subroutines)
 
     def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         if _types(arrays) != self.inputs:
@@ -69,6 +74,13 @@ class Kernel:
     @functools.cached_property
     def _package(self) -> ffi.Package:
         return ffi.package(self.name, self.object_code(), self.target)
+
+
+@functools.lru_cache(maxsize=_SUBROUTINES_IN_MEMORY)
+def _shared_code(ir: str, target: Target) -> bytes:
+    from pallas_kernels.native import machine_code
+
+    return machine_code.object_code(ir, target)
 
 
 def _types(arrays: Sequence[Shaped]) -> tuple[jax.ShapeDtypeStruct, ...]:
@@ -84,6 +96,7 @@ def lower(
     cycles: float | None = None,
     trusted: bool = False,
     edges_apart: bool = False,
+    slots: Sequence[int] | None = None,
 ) -> Kernel:
     """Translates a `pallas_call`.
 
@@ -98,6 +111,8 @@ def lower(
       trusted: whether the kernel answers for its own size and indices, as those of this package do. Any other
         is refused if it is too large, and has each index that is computed at run time checked.
       edges_apart: whether the kernel is translated twice, so that blocks inside their arrays have no guard.
+      slots: for a trusted kernel that takes a vector of sizes before its inputs, which of them each `BOUND`
+        stands for: in the grid, then in each array's shape and its block's, and then in those of scratch.
     """
     from pallas_kernels.native import program  # It imports Pallas, which is slow.
 
@@ -110,10 +125,9 @@ def lower(
     (equation,) = equations
     lanes = lanes or using.target.device.vector_bytes // 4
     if not trusted:
-        size.check(equation.params["jaxpr"], lanes)
-    checks_indices = using.checked or not trusted
-    options = program.Options(lanes, using.target, using.checked, checks_indices, cycles, edges_apart)
-    with compat.own_settings():
-        ir = program.module(equation.params, semantics, options)
-    outputs = _types(jaxprs.avals(equation.outvars))
-    return Kernel(equation.params["name"] or "kernel", ir, using.target, _types(inputs), outputs)
+        unrolling.check(equation.params["jaxpr"], lanes)
+    options = program.Options(lanes, using.target, using.checked, trusted, cycles, edges_apart, slots)
+    with traces.own_settings():
+        ir, subroutines = program.module(equation.params, semantics, options)
+    name, outputs = equation.params["name"] or "kernel", _types(jaxprs.avals(equation.outvars))
+    return Kernel(name, ir, subroutines, using.target, _types(inputs), outputs)

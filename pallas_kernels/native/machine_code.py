@@ -24,6 +24,9 @@ with versions.relying_on("llvmlite", llvmlite.__version__):
     _run_passes = llvm.ffi.lib.LLVMPY_RunNewModulePassManager._cfn
     _emit = llvm.ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn
 
+# The kernel states its own vectors and unrolling, and `ir.Builder` shares and hoists what it can. These few
+# passes give code as fast as all of -O2 does, and halve the time to compile it.
+_PASSES = ("sroa", "simplify_cfg", "instruction_combine", "loop_rotate", "simplify_cfg", "aggressive_dce")
 # In instructions. No block of the first length takes over 0.1 s, and kernels below the second are left whole.
 _LONGEST_BLOCK, _LARGE_KERNEL = 1000, 4000
 
@@ -65,12 +68,10 @@ def _optimized(ir: str, target: Target, machine: llvm.TargetMachine) -> llvm.Mod
     module = llvm.parse_assembly(ir, llvm.create_context())
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
-    # The kernel states its own vectors and unrolling.
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    options.loop_unrolling = options.loop_vectorization = False
-    options.loop_interleaving = options.slp_vectorization = False
-    passes = llvm.create_pass_builder(machine, options)
-    manager = passes.getModulePassManager()
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=2))
+    manager = llvm.ModulePassManager()
+    for name in _PASSES:
+        getattr(manager, f"add_{name}_pass")()
     _run_passes(manager, module, passes)
     _dispose(manager)
     manager.detach()

@@ -18,21 +18,38 @@ from pallas_kernels.errors import CompileError
 from pallas_kernels.native import values
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import Builder, Vec, mangled, splat_constant, vector_constant, vector_type
+from pallas_kernels.native.sizes import BOUND
 from pallas_kernels.native.values import BOOL, Value
-from pallas_kernels.problems.geometry import MAX_AXIS
+from pallas_kernels.problems.arrays import Shaped
 
-_TRUE = Vec("true", "i1")
+_TRUE, _ZERO = Vec("true", "i1"), Vec("0", "i64")
 
 
 class Extent(NamedTuple):
-    """The part of one array axis that a ref sees: `length` elements from `start`, or one with no axis."""
+    """The part of one array axis that a ref sees: `limit` elements from `start`.
 
-    size: int
-    stride: int
+    Attributes:
+      length: that number as the kernel was traced with it, or None if the ref has one element and no axis.
+      guarded: whether it may overhang the array.
+      vouched: whether it may too, but the kernel says that it keeps inside.
+      starts_inside: whether the kernel says that it can overhang only the end.
+    """
+
+    size: Affine
+    stride: Affine
     start: Affine
+    limit: Affine
     length: int | None
     step: int = 1
     guarded: bool = False
+    vouched: bool = False
+    starts_inside: bool = False
+
+    def block(self, start: Affine, limit: Affine, length: int | None, vouched: bool) -> Extent:
+        """Of a whole axis. It is guarded unless it is vouched for, or can be proved to lie inside."""
+        is_inside = start.bounds[0] >= 0 and (start + limit + self.size * -1).bounds[1] <= 0
+        guarded, vouched = not (is_inside or vouched), vouched and not is_inside
+        return Extent(self.size, self.stride, start, limit, length, 1, guarded, vouched)
 
 
 class Selection(NamedTuple):
@@ -56,16 +73,17 @@ class Ref:
 
     @staticmethod
     def whole(
-        dtype: np.dtype,
-        shape: Sequence[int],
+        array: Shaped,
+        sizes: Sequence[Affine],
         pointer: Vec,
         poisons: bool,
         checks_indices: bool,
         is_input: bool,
     ) -> Ref:
-        strides = list(itertools.accumulate(reversed(shape), int.__mul__, initial=1))[-2::-1]
-        extents = (Extent(size, stride, Affine(), size) for size, stride in zip(shape, strides, strict=True))
-        return Ref(dtype, pointer, tuple(extents), poisons, checks_indices, is_input)
+        strides = list(itertools.accumulate(reversed(sizes), Affine.__mul__, initial=Affine(1)))[-2::-1]
+        axes = zip(sizes, strides, array.shape, strict=True)
+        extents = (Extent(size, stride, Affine(), size, length) for size, stride, length in axes)
+        return Ref(array.dtype, pointer, tuple(extents), poisons, checks_indices, is_input)
 
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
@@ -76,39 +94,34 @@ class Ref:
         """Where it starts in its array, in elements."""
         return sum((extent.start * extent.stride for extent in self.extents), Affine())
 
-    def block(self, selections: Sequence[Selection]) -> Ref:
-        """A block of a whole array, guarded on each axis where it cannot be proved to lie inside."""
-        extents = []
-        for extent, (start, length, _) in zip(self.extents, selections, strict=True):
-            low, high = start.bounds
-            guarded = low < 0 or high + (length or 1) > extent.size
-            extents.append(extent._replace(start=start, length=length, guarded=guarded))
-        return dataclasses.replace(self, extents=tuple(extents))
-
     def unguarded(self) -> Ref:
         """For code that runs only where it lies inside."""
         return dataclasses.replace(self, extents=tuple(each._replace(guarded=False) for each in self.extents))
 
     def view(self, builder: Builder, selections: Sequence[Selection], source: Callable[[], str]) -> Ref:
         def outside() -> str:
-            return f"an index lies outside its block of shape {self.shape}"
+            return f"an index lies outside its block of shape {self.shape}".replace(str(BOUND), "?")
 
         remaining = iter(selections)
         extents = []
         for extent in self.extents:
             if extent.length is not None:
                 start, length, step = next(remaining)
-                limit = extent.length - ((length or 1) - 1) * step
-                low, high = start.bounds
-                if low < 0 or high >= limit:
-                    if not start.terms and not self.poisons:
+                reach = ((length or 1) - 1) * step + 1
+                if not (start.terms or extent.limit.terms or self.poisons):
+                    if not 0 <= start.constant <= extent.limit.constant - reach:
                         raise CompileError(outside())
-                    if self.checks_indices:
-                        is_inside = builder.binary("icmp ult", start.emit(builder), max(limit, 0))
-                        builder.fail_unless(is_inside, lambda: f"{outside()}, at {source()}")
-                extent = extent._replace(
-                    start=extent.start + start * extent.step, length=length, step=extent.step * step
-                )
+                elif self.checks_indices:
+                    fits = _lies_below(builder, start, reach, extent.limit)
+                    builder.fail_unless(fits, lambda: f"{outside()}, at {source()}")
+                start, step = extent.start + start * extent.step, extent.step * step
+                extent = extent._replace(start=start, limit=Affine(length or 1), length=length, step=step)
+                if extent.vouched and self.checks_indices:
+                    fits = _lies_below(builder, start, reach, extent.size)
+                    builder.fail_unless(fits, lambda: f"an index lies outside its array, at {source()}")
+                elif extent.starts_inside and extent.guarded and self.checks_indices:
+                    fits = builder.binary("icmp sge", start.emit(builder), 0)
+                    builder.fail_unless(fits, lambda: f"an index lies before its array, at {source()}")
             extents.append(extent)
         return dataclasses.replace(self, extents=tuple(extents))
 
@@ -118,11 +131,20 @@ def _coalesced(ref: Ref, lanes: int) -> Ref:
     if len(ref.extents) < 2:
         return ref
     *others, outer, inner = ref.extents
-    is_whole = inner.start == Affine() and inner.length == inner.size == outer.stride and inner.size % lanes
-    if not is_whole or outer.length is None or outer.step != 1 or outer.size * inner.size > MAX_AXIS:
+    size = inner.length or 0
+    is_whole = inner.start == Affine() and Affine(size) == inner.size == outer.stride and size % lanes
+    if not is_whole or outer.length is None or outer.step != 1:
         return ref
-    size = inner.size
-    both = Extent(outer.size * size, 1, outer.start * size, outer.length * size, guarded=outer.guarded)
+    both = Extent(
+        outer.size * size,
+        Affine(1),
+        outer.start * size,
+        outer.limit * size,
+        outer.length * size,
+        1,
+        outer.guarded,
+        starts_inside=outer.starts_inside,
+    )
     return dataclasses.replace(ref, extents=(*others, both))
 
 
@@ -134,9 +156,16 @@ class _Run(NamedTuple):
     widths: list[int]
 
 
+def _lies_below(builder: Builder, first: Affine, count: int, end: Affine) -> Vec:
+    """Whether `count` elements from `first` lie in `[0, end)`. Unsigned, a negative `first` is large."""
+    if first.bounds[0] >= 0 and first.bounds[1] + count <= end.bounds[0]:
+        return _TRUE
+    starts = builder.intrinsic("smax", (end + (1 - count)).emit(builder), _ZERO)
+    return builder.binary("icmp ult", first.emit(builder), starts)
+
+
 def _inside(builder: Builder, extent: Extent, first: Affine, count: int = 1) -> Vec:
-    """Unsigned, so that a negative coordinate fails too."""
-    return builder.binary("icmp ult", first.emit(builder), max(extent.size - count + 1, 0))
+    return _lies_below(builder, first, count, extent.size)
 
 
 def _all(builder: Builder, conditions: Sequence[Vec]) -> Vec:
@@ -154,7 +183,7 @@ def _runs(builder: Builder, ref: Ref, lanes: int) -> tuple[list[_Run], Extent | 
     """The ref's memory in row-major order, and the axis along the runs if that needs a guard."""
     widths = values.row_widths(ref.shape, lanes)
     last = next((extent for extent in reversed(ref.extents) if extent.length is not None), None)
-    if last is None or last.stride * last.step != 1 or last.length == 1:
+    if last is None or last.stride * last.step != Affine(1) or last.length == 1:
         last, widths = None, [1]
     across = [extent for extent in ref.extents if extent is not last]
     origin, runs = ref.origin, []
@@ -171,7 +200,7 @@ def _runs(builder: Builder, ref: Ref, lanes: int) -> tuple[list[_Run], Extent | 
             ],
         )
         runs.append(
-            _Run(origin + sum(i * extent.step * extent.stride for extent, i in moves), exists, widths)
+            _Run(sum((extent.stride * (i * extent.step) for extent, i in moves if i), origin), exists, widths)
         )
     return runs, last if last and last.guarded else None
 
@@ -190,27 +219,49 @@ def _access(
 ) -> list[Vec]:
     """Calls `transfer` on each vector of `ref` that exists, and `missing(width)` for the others."""
     runs, along = _runs(builder, ref, lanes)
+    is_alone = len(runs) == 1 == len(runs[0].widths)
+
+    def on_the_edge(
+        along: Extent, run: _Run, first: int, width: int, with_mask: Callable[[Vec | None], list[Vec]]
+    ) -> list[Vec]:
+        """Without mask registers a mask is slow: it costs AMD's AVX2 as much as ten stores."""
+
+        def masked() -> list[Vec]:
+            return with_mask(_lane_mask(builder, along, first, width, run.exists, hides_masks))
+
+        def partly() -> list[Vec]:
+            if not _may_straddle(along, first, width):
+                return missing(width)
+            touches = _lies_below(builder, along.start + (first + width - 1), 1, along.size + (width - 1))
+            return builder.branch(touches, masked, lambda: missing(width))
+
+        if builder.target.has_mask_registers and not (is_alone and run.exists != _TRUE):
+            return masked()
+        is_whole = _all(builder, [run.exists, _inside(builder, along, along.start + first, width)])
+        return builder.branch(
+            is_whole,
+            lambda: with_mask(None),
+            masked if builder.target.has_mask_registers else partly,
+            likely=is_alone,
+        )
 
     def move(i: int, masked: bool) -> list[Vec]:
         run, first, results = runs[i], 0, []
         for j, width in enumerate(run.widths):
             address = (run.offset + first).offset(builder, ref.pointer, _stored_type(ref.dtype))
             with_mask = functools.partial(transfer, address, i * len(run.widths) + j, width)
-            if not (along and masked):
-                results += with_mask(None)
-            elif builder.target.has_mask_registers or _may_straddle(along, first, width):
-                results += with_mask(_lane_mask(builder, along, first, width, run.exists, hides_masks))
+            if along and masked:
+                results += on_the_edge(along, run, first, width, with_mask)
             else:
-                exists = _all(builder, [run.exists, _inside(builder, along, along.start + first)])
-                results += builder.branch(
-                    exists, functools.partial(with_mask, None), functools.partial(missing, width)
-                )
+                results += with_mask(None)
             first += width
         return results
 
     def move_all(masked: bool) -> list[Vec]:
         return [vec for i in range(len(runs)) for vec in move(i, masked)]
 
+    if along and is_alone:
+        return move_all(True)
     if along:
         inside = _all(
             builder,
@@ -228,19 +279,27 @@ def _access(
 
 
 def _may_straddle(along: Extent, first: int, width: int) -> bool:
-    """Whether an edge may cut through a vector. A mask costs AMD's AVX2 as much as ten stores."""
-    places = (along.size, along.start.constant + first, *(factor for _, factor in along.start.terms))
-    return any(place % width for place in places)
+    """Whether an edge may cut through a vector."""
+    places = along.size, along.start + first
+    factors = [factor for place in places for factor in (place.constant, *dict(place.terms).values())]
+    return any(factor % width for factor in factors)
 
 
 def _lane_mask(builder: Builder, along: Extent, first: int, width: int, exists: Vec, is_hidden: bool) -> Vec:
-    # Sizes are below 2^31, so a coordinate that wraps in 32 bits still compares as outside.
-    start = builder.cast("trunc", along.start.emit(builder), "i32")
-    start = builder.splat(builder.opaque(start) if is_hidden else start, width)
-    coordinates = builder.binary("add", start, vector_constant(range(first, first + width), "i32"))
-    return builder.binary(
-        "and", builder.binary("icmp ult", coordinates, along.size), builder.splat(exists, width)
-    )
+    start, lanes = along.start + first, vector_constant(range(width), "i32")
+
+    def lane(place: Affine) -> Vec:
+        number = (
+            place.emit(builder)
+            if along.starts_inside
+            else builder.intrinsic("smax", place.emit(builder), _ZERO)
+        )
+        number = builder.cast("trunc", builder.intrinsic("smin", number, Vec(str(width), "i64")), "i32")
+        return builder.splat(builder.opaque(number) if is_hidden else number, width)
+
+    masks = [builder.binary("icmp slt", lanes, lane(along.size + start * -1))]
+    masks += [] if along.starts_inside else [builder.binary("icmp sge", lanes, lane(start * -1))]
+    return _all(builder, masks if exists == _TRUE else [*masks, builder.splat(exists, width)])
 
 
 def _stored_type(dtype: np.dtype) -> str:
@@ -274,7 +333,7 @@ def load(builder: Builder, ref: Ref) -> Value:
     if ref.dtype == BOOL:
         parts = [builder.binary("icmp ne", part, 0) for part in parts]
     if not ref.shape or 1 < parts[0].width <= builder.lanes:
-        return values.from_vectors(builder, ref.dtype, ref.shape, parts)
+        return values.from_vectors(ref.dtype, ref.shape, parts)
     return values.from_pieces(ref.dtype, ref.shape, parts)
 
 

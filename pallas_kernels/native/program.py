@@ -4,28 +4,32 @@ A program is one point of the parallel grid axes; it loops over the sequential o
 `handler`, which takes XLA's call frame and hands the programs to the runtime's `launch`.
 """
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_kernels.errors import CompileError
-from pallas_kernels.native import halves, memory, translate
+from pallas_kernels.native import halves, memory, prefetching, translate, values
 from pallas_kernels.native.affine import Affine
-from pallas_kernels.native.ir import Builder, Vec
-from pallas_kernels.native.memory import Ref, Selection
+from pallas_kernels.native.ir import ATTRIBUTES, Builder, Vec
+from pallas_kernels.native.memory import Ref
+from pallas_kernels.native.sizes import BOUND
 from pallas_kernels.native.targets import Target
 from pallas_kernels.native.values import I32, Value
 from pallas_kernels.planning.device import CACHE_LINE
-from pallas_kernels.problems.arrays import Shaped
-from pallas_kernels.problems.geometry import round_up
 from pallas_kernels.support import jaxprs
 
 # The parameters of a `pallas_call` equation, whose classes are private to JAX.
 Parameters = dict[str, Any]
+
+# A prime above any number of programs, so that multiplying by it permutes them.
+_SHUFFLE = 2**61 - 1
+_NO_SIZES = Vec("null", "ptr")
 
 
 class Options(NamedTuple):
@@ -34,78 +38,144 @@ class Options(NamedTuple):
     lanes: int
     target: Target
     checked: bool
-    checks_indices: bool
+    trusted: bool
     cycles: float | None
     edges_apart: bool
+    slots: Sequence[int] | None
 
 
-def module(call: Parameters, semantics: Sequence[str], options: Options) -> str:
-    target, checked = options.target, options.checked
-    if not target.is_supported:
+class _Shapes:
+    """Those of a call within one function. Each `BOUND` is loaded from `sizes` when it is first needed."""
+
+    def __init__(self, builder: Builder, call: Parameters, slots: Sequence[int] | None, sizes: Vec) -> None:
+        self.size = functools.cache(functools.partial(_loaded, builder, sizes))
+        remaining: Iterator[int] = iter(slots or ())
+
+        def extents(shape: Sequence[int]) -> Callable[[], list[Value]]:
+            own = [next(remaining) if slots is not None and size == BOUND else None for size in shape]
+            return lambda: [
+                values.constant(builder, np.array(size, I32)) if slot is None else self.size(slot)
+                for size, slot in zip(shape, own, strict=True)
+            ]
+
+        def limits(shape: Sequence[int]) -> Callable[[], list[Affine]]:
+            own = extents(shape)
+            return lambda: [extent.index(builder) for extent in own()]
+
+        mappings = call["grid_mapping"].block_mappings
+        self.grid, self.arrays, self.blocks = extents(call["grid_mapping"].grid)(), [], []
+        for mapping in mappings:
+            self.arrays.append(limits(mapping.array_aval.shape))
+            self.blocks.append(limits([getattr(dim, "block_size", 1) for dim in mapping.block_shape]))
+        scratch = jaxprs.avals(call["jaxpr"].invars[len(mappings) :])
+        self.avals = [mapping.array_aval for mapping in mappings] + scratch
+        self.arrays += [limits(aval.shape) for aval in scratch]
+
+    def points(self, builder: Builder, axes: Sequence[int]) -> Affine:
+        return math.prod((self.grid[axis].index(builder) for axis in axes), start=Affine(1))
+
+    def scratch_starts(self, builder: Builder) -> list[Vec]:
+        """In bytes, each on a cache line, and then their end."""
+        starts = [Vec("0", "i64")]
+        for aval, shape in list(zip(self.avals, self.arrays, strict=True))[len(self.blocks) :]:
+            nbytes = math.prod(shape(), start=Affine(aval.dtype.itemsize)) + (CACHE_LINE - 1)
+            lines = builder.binary("and", nbytes.emit(builder), -CACHE_LINE)
+            starts.append(builder.binary("add", starts[-1], lines))
+        return starts
+
+
+def _loaded(builder: Builder, sizes: Vec, slot: int) -> Value:
+    address = builder.at_entry(f"getelementptr i32, {sizes}, i64 {slot}", "ptr")
+    vec = builder.at_entry(f"load i32, {address}, !invariant.load !{{}}", "i32")
+    return Value(I32, (), [vec], affine=Affine.unknown(vec))
+
+
+def module(call: Parameters, semantics: Sequence[str], options: Options) -> tuple[str, dict[str, str]]:
+    """The kernel's own, and by name those of the subroutines that it calls."""
+    if not options.target.is_supported:
         raise CompileError(
-            f"kernels are compiled for x86-64 and aarch64 on POSIX systems, not for {target.triple}; "
-            "pass backend='xla'"
+            "kernels are compiled for x86-64 and aarch64 on POSIX systems, not for "
+            f"{options.target.triple}; pass backend='xla'"
         )
-    mapping = call["grid_mapping"]
     _check_supported(call, semantics)
-    arrays = [block.array_aval for block in mapping.block_mappings]
-    scratch = [variable.aval for variable in call["jaxpr"].invars[len(arrays) :]]
     parallel = [axis for axis, kind in enumerate(semantics) if kind == "parallel"]
-    programs = math.prod(mapping.grid[axis] for axis in parallel) if all(mapping.grid) else 0
-
-    has_f16 = halves.has_f16_instructions(target)
-    builder, entry = (Builder(options.lanes, target, has_f16) for _ in range(2))
-    pointers = [Vec(f"%p{i}", "ptr") for i in range(len(arrays) + len(scratch))]
-    refs = [
-        Ref.whole(
-            array.dtype, array.shape, pointers[i], checked, options.checks_indices, i < mapping.num_inputs
-        )
-        for i, array in enumerate(arrays + scratch)
+    has_f16 = halves.has_f16_instructions(options.target)
+    body, program, handler = (Builder(options.lanes, options.target, has_f16) for _ in range(3))
+    _body(body, call, parallel, options)
+    _program(program, call, parallel, options)
+    _handler(handler, call, parallel, options)
+    pointers = "".join(f"ptr noalias %p{i}, " for i in range(len(call["jaxpr"].invars)))
+    lines = [
+        *(body.globals | program.globals | handler.globals).values(),
+        f"define internal ptr @body({pointers}ptr noalias %sizes, i64 %index, i64 %previous)",
+        f"    noinline {ATTRIBUTES} {{",
+        *body.lines,
+        "}",
+        "define internal ptr @program(ptr %buffers, ptr %scratch, i64 %index, i64 %previous) nounwind {",
+        *program.lines,
+        "}",
+        "define ptr @handler(ptr %frame) nounwind {",
+        *handler.lines,
+        "}",
     ]
-    _body(builder, call, parallel, refs, options.edges_apart)
+    return "\n".join(lines), body.subroutines
 
-    starts = np.cumsum([0] + [round_up(_bytes(aval), CACHE_LINE) for aval in scratch]).tolist()
-    slots = [entry.pure(f"getelementptr ptr, ptr %buffers, i64 {i}", "ptr") for i in range(len(arrays))]
-    arguments = [entry.effect(f"load ptr, {slot}", "ptr") for slot in slots]
-    arguments += [entry.pure(f"getelementptr i8, ptr %scratch, i64 {start}", "ptr") for start in starts[:-1]]
+
+def _handler(builder: Builder, call: Parameters, parallel: Sequence[int], options: Options) -> None:
+    """Hands the programs to the runtime."""
+    frame = Vec("%frame", "ptr")
+    shapes = _Shapes(
+        builder, call, options.slots, _NO_SIZES if options.slots is None else _first_operand(builder, frame)
+    )
+    programs = shapes.points(builder, parallel).emit(builder)
+    if options.checked:
+        workers = programs
+    elif options.slots is not None:
+        workers = shapes.size(0).index(builder).emit(builder)
+    else:
+        nbytes = sum(aval.size * aval.dtype.itemsize for aval in shapes.avals[: len(shapes.blocks)])
+        cost = call["cost_estimate"] or pl.CostEstimate(0, 0, nbytes)
+        workers = Vec(
+            str(options.target.device.workers(cost.bytes_accessed, cost.flops, options.cycles)), "i64"
+        )
+    counts = programs, builder.intrinsic("smin", workers, programs), shapes.scratch_starts(builder)[-1]
+    launch = builder.call(
+        "launch", "ptr", frame, Vec("@program", "ptr"), *counts, Vec(str(int(options.checked)), "i1")
+    )
+    builder.do(f"ret {builder.effect(launch, 'ptr')}")
+
+
+def _first_operand(builder: Builder, frame: Vec) -> Vec:
+    """The address of its data. `runtime.ll` names the fields on the way."""
+    start = "{ i64, ptr, ptr, ptr, i32, { i64, ptr, i64, ptr, ptr } }"
+    address = builder.at_entry(f"getelementptr {start}, {frame}, i32 0, i32 5, i32 4", "ptr")
+    for step in (
+        "load ptr, {}",
+        "load ptr, {}",
+        "getelementptr {{ i64, ptr, i32, ptr }}, {}, i32 0, i32 3",
+        "load ptr, {}",
+    ):
+        address = builder.at_entry(step.format(address), "ptr")
+    return address
+
+
+def _program(builder: Builder, call: Parameters, parallel: Sequence[int], options: Options) -> None:
+    """Finds the arrays and the scratch of one program, and runs its body."""
+    sizes = _NO_SIZES if options.slots is None else builder.at_entry("load ptr, ptr %buffers", "ptr")
+    shapes = _Shapes(builder, call, options.slots, sizes)
+    *starts, end = shapes.scratch_starts(builder)
+    numbers = [i + (options.slots is not None) for i in range(len(shapes.blocks))]
+    slots = [builder.pure(f"getelementptr ptr, ptr %buffers, i64 {number}", "ptr") for number in numbers]
+    arguments = [builder.effect(f"load ptr, {slot}", "ptr") for slot in slots]
+    arguments += [builder.pure(f"getelementptr i8, ptr %scratch, {start}", "ptr") for start in starts]
     index, previous = Vec("%index", "i64"), Vec("%previous", "i64")
-    if checked:
-        is_kept = _poison_scratch(entry, call, previous, starts[-1])
-        index = _shuffled(entry, index, programs)
-        previous = entry.select(is_kept, _shuffled(entry, previous, programs), Vec("-1", "i64"))
-    error = entry.effect(f"call ptr @body({', '.join(map(str, [*arguments, index, previous]))})", "ptr")
-    entry.do(f"ret {error}")
-
-    cost = call["cost_estimate"] or pl.CostEstimate(0, 0, sum(map(_bytes, arrays)))
-    workers = (
-        programs
-        if checked
-        else min(programs, target.device.workers(cost.bytes_accessed, cost.flops, options.cycles))
-    )
-    parameters = ", ".join(f"ptr noalias {pointer.name}" for pointer in pointers)
-    attributes = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512"'
-    return "\n".join(
-        [
-            *(builder.globals | entry.globals).values(),
-            "declare ptr @launch(ptr, ptr, i64, i64, i64, i1)",
-            f"define internal ptr @body({parameters}, i64 %index, i64 %previous)",
-            f"    noinline {attributes} {{",
-            *builder.lines,
-            "}",
-            "define internal ptr @program(ptr %buffers, ptr %scratch, i64 %index, i64 %previous) nounwind {",
-            *entry.lines,
-            "}",
-            "define ptr @handler(ptr %frame) nounwind {",
-            f"  %error = call ptr @launch(ptr %frame, ptr @program, i64 {programs}, i64 {workers},",
-            f"      i64 {starts[-1]}, i1 {int(checked)})",
-            "  ret ptr %error",
-            "}",
-        ]
-    )
-
-
-def _bytes(aval: Shaped) -> int:
-    return math.prod(aval.shape) * aval.dtype.itemsize
+    if options.checked:
+        programs = shapes.points(builder, parallel).emit(builder)
+        is_kept = _poison_scratch(builder, call, previous, end)
+        index = _shuffled(builder, index, programs)
+        previous = builder.select(is_kept, _shuffled(builder, previous, programs), Vec("-1", "i64"))
+    listed = ", ".join(map(str, [*arguments, sizes, index, previous]))
+    builder.do(f"ret {builder.effect(f'call ptr @body({listed})', 'ptr')}")
 
 
 def _check_supported(call: Parameters, semantics: Sequence[str]) -> None:
@@ -121,40 +191,57 @@ def _check_supported(call: Parameters, semantics: Sequence[str]) -> None:
             raise CompileError(f"indices are int32, so every axis must be shorter than 2^31, unlike {shape}")
 
 
-def _poison_scratch(builder: Builder, call: Parameters, previous: Vec, nbytes: int) -> Vec:
+def _poison_scratch(builder: Builder, call: Parameters, previous: Vec, nbytes: Vec) -> Vec:
     """Fills it with NaN, and says if it was kept instead: every other time, if the kernel asks."""
     may_keep = any(equation.primitive.name == "follows" for equation in jaxprs.walk(call["jaxpr"]))
     is_even = builder.binary("icmp eq", builder.binary("and", previous, 1), 0)
     is_kept = builder.binary("and", is_even, int(may_keep))
-    length = builder.select(is_kept, Vec("0", "i64"), Vec(str(nbytes), "i64"))
+    length = builder.select(is_kept, Vec("0", "i64"), nbytes)
     builder.do(builder.call("memset", "ptr", Vec("%scratch", "ptr"), Vec("255", "i32"), length))
     return is_kept
 
 
-def _shuffled(builder: Builder, index: Vec, programs: int) -> Vec:
-    """A permutation of the program index that runs backwards, in large steps."""
-    step = next(step for step in range(programs * 5 // 8, 2 * programs + 2) if math.gcd(step, programs) == 1)
-    scaled = builder.binary("mul", builder.binary("add", index, 1), step)
-    return builder.binary("urem", scaled, max(programs, 1))
+def _shuffled(builder: Builder, index: Vec, programs: Vec) -> Vec:
+    """A permutation of the program index that runs backwards, in large steps.
+
+    The last program falls a quarter of the way along, where no thread starts or ends.
+    """
+    step = builder.binary("urem", Vec(str(_SHUFFLE), "i64"), programs)
+    index = builder.binary("add", index, builder.binary("sub", programs, builder.binary("lshr", programs, 2)))
+    scaled = builder.binary("urem", builder.binary("mul", index, step), programs)
+    return builder.binary("sub", builder.binary("sub", programs, 1), scaled)
 
 
-def _body(
-    builder: Builder, call: Parameters, parallel: list[int], refs: list[Ref], edges_apart: bool
-) -> None:
-    grid, blocks = call["grid_mapping"].grid, call["grid_mapping"].block_mappings
+def _body(builder: Builder, call: Parameters, parallel: list[int], options: Options) -> None:
+    shapes, mappings = (
+        _Shapes(builder, call, options.slots, Vec("%sizes", "ptr")),
+        call["grid_mapping"].block_mappings,
+    )
+    grid, checks = shapes.grid, options.checked or not options.trusted
     sequential = [axis for axis in range(len(grid)) if axis not in parallel]
+    refs = [
+        Ref.whole(
+            aval, sizes(), Vec(f"%p{i}", "ptr"), options.checked, checks, i < call["grid_mapping"].num_inputs
+        )
+        for i, (aval, sizes) in enumerate(zip(shapes.avals, shapes.arrays, strict=True))
+    ]
 
     def unravel(index: Vec, axes: list[int]) -> dict[int, Value]:
         program_ids = {}
         for axis in reversed(axes):
-            size = max(grid[axis], 1)
+            length = grid[axis].index(builder)
+            size = builder.intrinsic("smax", length.emit(builder), Vec("1", "i64"))
             vec = builder.cast("trunc", builder.binary("urem", index, size), "i32")
-            program_ids[axis] = Value(I32, (), [vec], affine=Affine.unknown(builder, vec, (0, size - 1)))
+            # LLVM would move a division by an unknown into each loop whose addresses depend on it.
+            vec = builder.opaque(vec) if options.slots else vec
+            bounds = 0, max(length.bounds[1], 1) - 1
+            program_ids[axis] = Value(I32, (), [vec], affine=Affine.unknown(vec, bounds))
             index = builder.binary("udiv", index, size)
         return program_ids
 
     program, previous = Vec("%index", "i64"), Vec("%previous", "i64")
-    outer, steps = unravel(program, parallel), math.prod(grid[axis] for axis in sequential)
+    outer, steps = unravel(program, parallel), shapes.points(builder, sequential).emit(builder)
+    queue = prefetching.Queue.on_stack(builder)
 
     def follows(axes: Sequence[int]) -> Vec:
         earlier, is_same = unravel(previous, parallel), builder.binary("icmp sge", previous, 0)
@@ -164,27 +251,34 @@ def _body(
         return is_same
 
     def context_at(program_ids: dict[int, Value], index: Vec) -> translate.Context:
-        ordered = [program_ids[axis] for axis in range(len(grid))]
-        return translate.Context(builder, grid, ordered, follows, functools.partial(next_block, index))
+        hints = translate.Hints(follows, functools.partial(block_of, program_ids, index), queue)
+        return translate.Context(
+            builder, grid, [program_ids[axis] for axis in range(len(grid))], shapes.size, hints, queue.front
+        )
 
-    def next_block(index: Vec, view: Ref) -> Ref:
+    def block(context: translate.Context, number: int) -> Ref:
+        return _block(context, refs[number], mappings[number], shapes.blocks[number](), options.trusted)
+
+    def block_of(program_ids: dict[int, Value], index: Vec, view: Ref, is_next: bool) -> Ref:
         """After its last step, a thread most likely runs the next program."""
-        following = builder.binary("add", index, 1)
-        ahead = builder.binary("add", program, builder.binary("udiv", following, steps))
-        context = context_at(unravel(ahead, parallel) | unravel(following, sequential), following)
+        if is_next:
+            index = builder.binary("add", index, 1)
+            ahead = builder.binary("add", program, builder.binary("udiv", index, steps))
+            program_ids = unravel(ahead, parallel) | unravel(index, sequential)
         number = [ref.pointer for ref in refs].index(view.pointer)
-        return _block(context, refs[number], blocks[number])
+        return block(context_at(program_ids, index), number) if number < len(mappings) else refs[number]
 
     def step(index: Vec, _: list[Vec]) -> list[Vec]:
         context = context_at(outer | unravel(index, sequential), index)
-        views = [_block(context, ref, block) for ref, block in zip(refs, blocks, strict=False)]
+        views = [block(context, number) for number in range(len(mappings))]
         inner = [view.unguarded() for view in views]
+        queue.clear(builder)
 
         def run(views: list[Ref]) -> list[Vec]:
-            translate.evaluate(context, call["jaxpr"], *views, *refs[len(blocks) :])
+            translate.evaluate(context, call["jaxpr"], *views, *refs[len(mappings) :])
             return []
 
-        if not edges_apart or inner == views:
+        if not options.edges_apart or inner == views:
             return run(views)
         return builder.branch(memory.lie_inside(builder, views), lambda: run(inner), lambda: run(views))
 
@@ -192,17 +286,22 @@ def _body(
     builder.do("ret ptr null")
 
 
-def _block(context: translate.Context, array: Ref, mapping: Any) -> Ref:
+def _block(
+    context: translate.Context, array: Ref, mapping: Any, limits: Sequence[Affine], trusted: bool
+) -> Ref:
+    """A trusted kernel keeps inside its array, on each side of an `Element` that has no padding."""
     indices = translate.evaluate(context, mapping.index_map_jaxpr, *context.program_ids)
-    selections = []
-    for dim, value in zip(mapping.block_shape, indices, strict=True):
+    extents = []
+    for extent, dim, value, limit in zip(array.extents, mapping.block_shape, indices, limits, strict=True):
         index = value.index(context.builder)
         if isinstance(dim, pl.Squeezed):
-            selections.append(Selection(index))
+            extents.append(extent.block(index, limit, None, vouched=False))
         elif isinstance(dim, pl.Blocked):
-            selections.append(Selection(index * dim.block_size, dim.block_size))
+            extents.append(extent.block(index * limit, limit, dim.block_size, vouched=False))
         elif isinstance(dim, pl.Element):
-            selections.append(Selection(index + -dim.padding[0], dim.block_size))
+            vouched = trusted and not any(dim.padding)
+            own = extent.block(index + -dim.padding[0], limit, dim.block_size, vouched)
+            extents.append(own._replace(starts_inside=trusted and not dim.padding[0]))
         else:
             raise CompileError(f"the block dimension {dim} is not supported")
-    return array.block(selections)
+    return dataclasses.replace(array, extents=tuple(extents))

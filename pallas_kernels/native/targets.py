@@ -5,7 +5,7 @@ import functools
 from collections.abc import Collection, Mapping
 
 from pallas_kernels.native import system
-from pallas_kernels.planning import device
+from pallas_kernels.planning import device, instructions
 
 # The first part of a triple, for the 64-bit little-endian processors that the runtime is written for.
 _X86 = ("x86_64", "x86_64h", "amd64")
@@ -55,11 +55,6 @@ class Target:
     features: str = ""
 
     @property
-    def dots(self) -> dict[tuple[str, int], str]:
-        """The intrinsic for each dot-product instruction, by its factors' dtype and how many it adds."""
-        return _dots(self.device.name, self.cpu, self.features)
-
-    @property
     def has_mask_registers(self) -> bool:
         """Whether a mask costs a store nothing, even one that narrows integers, as with AVX-512."""
         return _stated(self.features).get("avx512f", self.device.name == "avx512")
@@ -90,37 +85,22 @@ def _architecture(triple: str) -> str:
     return triple.partition("-")[0]
 
 
-def _dots(family: str, cpu: str, features: str) -> dict[tuple[str, int], str]:
-    stated = _stated(features)
+def _dots(family: str, cpu: str, features: str) -> tuple[instructions.Instruction, ...]:
+    stated = dict(_stated(features))
     if not all(stated.get(feature, True) for feature in _BENEATH.get(family, ())):
-        return {}
-    # Arm's bfdot is left out because it rounds to odd, and the dots of uint8 with int8 because they serve
-    # only that pair; int16 holds both.
-    table = {
-        ("sse", ""): {("int16", 2): "x86.sse2.pmadd.wd"},
-        ("avx2", ""): {("int16", 2): "x86.avx2.pmadd.wd"},
-        ("avx2", "avxvnni"): {("int16", 2): "x86.avx512.vpdpwssd.256"},
-        ("avx512", ""): {("int16", 2): "x86.avx512.pmaddw.d.512"},
-        ("avx512", "avx512vnni"): {("int16", 2): "x86.avx512.vpdpwssd.512"},
-        ("avx512", "avx512bf16"): {("bfloat16", 2): "x86.avx512bf16.dpbf16ps.512"},
-        ("neon", "dotprod"): {
-            ("int8", 4): "aarch64.neon.sdot.v4i32.v16i8",
-            ("uint8", 4): "aarch64.neon.udot.v4i32.v16i8",
-        },
-    }
+        return ()
     # vdpbf16ps does the work of two FMAs. AMD's cores issue it as often as one FMA; Intel's are reported to
     # take twice as long as for the two. Only AMD has SSE4a, which tells of a model that LLVM cannot name.
     if not (cpu.startswith("znver") or stated.get("sse4a")):
-        del table["avx512", "avx512bf16"]
-    present = [
-        dots for (name, feature), dots in table.items() if name == family and stated.get(feature, not feature)
-    ]
-    return {key: f"llvm.{name}" for dots in present for key, name in dots.items()}
+        stated["avx512bf16"] = False
+    present = (
+        row for row in instructions.DOTS if row.family == family and stated.get(row.feature, not row.feature)
+    )
+    return tuple({row.operands: row for row in present}.values())
 
 
 def target(kind: device.Cpu, triple: str, cpu: str, features: str = "") -> Target:
-    dots = tuple(_dots(kind.name, cpu, features))
-    described = dataclasses.replace(kind, model=cpu, dots=dots)
+    described = dataclasses.replace(kind, model=cpu, dots=_dots(kind.name, cpu, features))
     if cpu.startswith("znver"):
         described = dataclasses.replace(described, l3_bytes_per_cycle=_ZEN_L3_BYTES_PER_CYCLE)
     if cpu.startswith(_FOUR_MULTIPLIERS):

@@ -5,8 +5,9 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import cast
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -21,31 +22,46 @@ from pallas_kernels.native import (
     elementwise,
     memory,
     prefetching,
+    subroutines,
     unpacking,
     values,
 )
 from pallas_kernels.native.affine import Affine
+from pallas_kernels.native.hints import SUBROUTINE
 from pallas_kernels.native.ir import Builder, Vec
 from pallas_kernels.native.memory import Ref, Selection
 from pallas_kernels.native.values import BOOL, I32, Value
 from pallas_kernels.problems.epilogue import IDENTITIES
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import private, traces
 from pallas_kernels.support.jaxprs import Equation, Jaxpr
+
+
+class Hints(NamedTuple):
+    """Whether scratch `follows` a program with these ids, and a ref's `block` at this step or the next."""
+
+    follows: Callable[[Sequence[int]], Vec]
+    block: Callable[[Ref, bool], Ref]
+    queue: prefetching.Queue
 
 
 @dataclasses.dataclass(frozen=True)
 class Context:
-    """`follows` and `next_block` answer the hints of those names, for some axes and for a ref."""
+    """The grid, the sizes and what answers the hints. A subroutine has only the `front` of the queue."""
 
     builder: Builder
-    grid: tuple[int, ...]
-    program_ids: Sequence[Value]
-    follows: Callable[[Sequence[int]], Vec]
-    next_block: Callable[[Ref], Ref]
+    grid: Sequence[Value] = ()
+    program_ids: Sequence[Value] = ()
+    size: Callable[[int], Value] | None = None
+    hints: Hints | None = None
+    front: Vec | None = None
 
 
 Rule = Callable[..., Value | list[Value]]  # (context, equation, *operands)
 _RULES: dict[str, Rule] = {}
+_subroutines: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, subroutines.Subroutine]]
+_subroutines = weakref.WeakKeyDictionary()
+_ADDRESSING = ("prefetch", "queue")
 # A power by repeated squaring loses a digit or two at this exponent.
 _LARGEST_WHOLE_POWER = 64
 
@@ -61,18 +77,40 @@ def evaluate(context: Context, closed: Jaxpr, *arguments: Value | Ref) -> list[V
             return values.constant(context.builder, np.asarray(atom.val, jaxprs.aval(atom).dtype))
         return known[atom]
 
+    used, only_addressed = _uses(jaxpr)
     for equation in jaxpr.eqns:
         try:
+            if equation.primitive.name == "get" and equation.outvars[0] in only_addressed:
+                ref, *leaves = map(read, equation.invars)
+                unchecked = dataclasses.replace(cast(Ref, ref), checks_indices=False, poisons=True)
+                known[equation.outvars[0]] = _view(
+                    context.builder, equation, unchecked, cast(list[Value], leaves)
+                )
+                continue
+            if equation.primitive.name == "swap" and equation.outvars[0] not in used:
+                cast(Rule, _store)(context, equation, *map(read, equation.invars))
+                continue
             if equation.primitive.name not in _RULES:
                 raise CompileError(
                     f"the CPU compiler cannot translate the primitive '{equation.primitive.name}'"
                 )
             results = _RULES[equation.primitive.name](context, equation, *map(read, equation.invars))
         except CompileError as error:
-            error.line = error.line or compat.source_line(equation)
+            error.line = error.line or traces.source_line(equation)
             raise
         known.update(zip(equation.outvars, results if isinstance(results, list) else [results], strict=False))
     return cast(list[Value], [read(atom) for atom in jaxpr.outvars])
+
+
+def _uses(jaxpr: core.Jaxpr) -> tuple[set[core.Var], set[core.Var]]:
+    """The values that are needed, and those that only hints take. A read of those may lie anywhere."""
+    used, hinted = list(jaxpr.outvars), []
+    for equation in jaxpr.eqns:
+        cut = 1 if equation.primitive.name in _ADDRESSING else len(equation.invars)
+        used += equation.invars[:cut]
+        hinted += equation.invars[cut:]
+    needed = {atom for atom in used if isinstance(atom, core.Var)}
+    return needed, {atom for atom in hinted if isinstance(atom, core.Var)} - needed
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -95,9 +133,7 @@ def _map(
     builder: Builder, dtype: np.dtype, shape: tuple[int, ...], function: Callable[..., Vec], *operands: Value
 ) -> Value:
     columns = [x.broadcast(shape).vectors(builder) for x in operands]
-    return values.from_vectors(
-        builder, dtype, shape, [function(*vecs) for vecs in zip(*columns, strict=True)]
-    )
+    return values.from_vectors(dtype, shape, [function(*vecs) for vecs in zip(*columns, strict=True)])
 
 
 def _apply(
@@ -128,17 +164,31 @@ def _elementwise(context: Context, equation: Equation, *operands: Value) -> Valu
     result = _apply(builder, equation.primitive.name, dtype, shape, *operands)
     if result.affine is None:
         return result
-    known = affine.combine(
-        builder, equation.primitive.name, [x.index(builder) for x in operands], result.parts[0]
-    )
+    if equation.primitive.name in ("div", "rem") and operands[1].index(builder).terms:
+        return values.from_vectors(dtype, shape, [builder.opaque(result.parts[0])])  # As a program id is.
+    known = affine.combine(equation.primitive.name, [x.index(builder) for x in operands], result.parts[0])
     return dataclasses.replace(result, affine=known)
 
 
 @_rule("optimization_barrier")
 def _barrier(context: Context, equation: Equation, *operands: Value) -> list[Value]:
-    """A product is rounded here, and not contracted with an addition that follows."""
-    rounded = functools.partial(elementwise.rounded, context.builder)
-    return [dataclasses.replace(x, parts=list(map(rounded, x.parts)), add_to=None) for x in operands]
+    """A value is computed here as it stands: a product rounded, shuffles done, and an index in a register."""
+    builder = context.builder
+
+    def passed(x: Value) -> Value:
+        if x.affine is None or x.dtype != I32:
+            return Value(
+                x.dtype, x.shape, [elementwise.rounded(builder, part) for part in x.vectors(builder)]
+            )
+        whole = builder.opaque(x.affine.emit(builder))
+        return Value(
+            x.dtype,
+            (),
+            [builder.cast("trunc", whole, x.parts[0].element)],
+            affine=Affine.unknown(whole),
+        )
+
+    return list(map(passed, operands))
 
 
 @_rule("convert_element_type")
@@ -155,7 +205,7 @@ def _bitcast(context: Context, equation: Equation, x: Value) -> Value:
     widths = values.vector_widths(shape, builder.lanes)
     parts = zip(x.cut(builder, [ratio * width for width in widths]), widths, strict=True)
     return values.from_vectors(
-        builder, dtype, shape, [elementwise.bitcast(builder, vec, dtype, width) for vec, width in parts]
+        dtype, shape, [elementwise.bitcast(builder, vec, dtype, width) for vec, width in parts]
     )
 
 
@@ -321,7 +371,13 @@ def _program_id(context: Context, equation: Equation) -> Value:
 
 @_rule("num_programs")
 def _num_programs(context: Context, equation: Equation) -> Value:
-    return values.constant(context.builder, np.asarray(context.grid[equation.params["axis"]], I32))
+    return context.grid[equation.params["axis"]]
+
+
+@_rule("size")
+def _size(context: Context, equation: Equation) -> Value:
+    assert context.size
+    return context.size(equation.params["slot"])
 
 
 def _view(builder: Builder, equation: Equation, ref: Ref, leaves: Sequence[Value]) -> Ref:
@@ -329,7 +385,7 @@ def _view(builder: Builder, equation: Equation, ref: Ref, leaves: Sequence[Value
         return x.index(builder) if isinstance(x, Value) else Affine(int(x))
 
     for transform in jax.tree.unflatten(equation.params["tree"], leaves):
-        if not isinstance(transform, compat.NDIndexer):
+        if not isinstance(transform, private.NDIndexer):
             raise CompileError(f"a ref can be indexed, but not changed by {type(transform).__name__}")
         selections = []
         for entry in transform.indices:
@@ -339,7 +395,7 @@ def _view(builder: Builder, equation: Equation, ref: Ref, leaves: Sequence[Value
                 raise CompileError("a slice of a ref must have a static, positive size")
             else:
                 selections.append(Selection(index(entry.start), int(entry.size), int(entry.stride)))
-        ref = ref.view(builder, selections, lambda: compat.source_line(equation))
+        ref = ref.view(builder, selections, lambda: traces.source_line(equation))
     return ref
 
 
@@ -349,8 +405,9 @@ def _get(context: Context, equation: Equation, ref: Ref, *leaves: Value) -> Valu
     return dataclasses.replace(memory.load(context.builder, view), read_from=view)
 
 
-def _source(read: Value) -> Ref:
-    """LLVM removes the load itself, since nothing uses it."""
+def _source(read: Value | Ref) -> Ref:
+    if isinstance(read, Ref):
+        return read
     if not isinstance(read.read_from, Ref):
         raise CompileError("only a value that was just read from a ref can be prefetched")
     return read.read_from
@@ -363,12 +420,20 @@ def _prefetch(context: Context, equation: Equation, anchor: Value, *reads: Value
     return anchor
 
 
-@_rule("prefetch_next")
-def _prefetch_next(context: Context, equation: Equation, anchor: Value, share: Value, *reads: Value) -> Value:
-    number = share.index(context.builder).emit(context.builder)
+@_rule("queue")
+def _queue(context: Context, equation: Equation, anchor: Value, *reads: Value) -> Value:
+    assert context.hints
     for read in reads:
-        block = context.next_block(_source(read))
-        prefetching.share(context.builder, block, number, equation.params["shares"])
+        context.hints.queue.append(
+            context.builder, context.hints.block(_source(read), equation.params["is_next"])
+        )
+    return anchor
+
+
+@_rule("prefetch_queued")
+def _prefetch_queued(context: Context, equation: Equation, anchor: Value, lines: Value) -> Value:
+    assert context.front
+    prefetching.fetch(context.builder, context.front, lines.index(context.builder).emit(context.builder))
     return anchor
 
 
@@ -380,24 +445,24 @@ def _fence(context: Context, equation: Equation, anchor: Value) -> Value:
 
 @_rule("follows")
 def _follows(context: Context, equation: Equation) -> Value:
-    return Value(BOOL, (), [context.follows(equation.params["axes"])])
+    assert context.hints
+    return Value(BOOL, (), [context.hints.follows(equation.params["axes"])])
 
 
-@_rule("swap", "addupdate")
-def _swap(context: Context, equation: Equation, ref: Ref, x: Value, *leaves: Value) -> list[Value]:
-    builder, view = context.builder, _view(context.builder, equation, ref, leaves)
+def _store(context: Context, equation: Equation, ref: Ref, x: Value, *leaves: Value) -> None:
     if ref.is_input:
         raise CompileError(
             "a kernel may not write to an input, which is the caller's own array; use an output or scratch"
         )
-    old = (
-        []
-        if equation.outvars and isinstance(equation.outvars[0], core.DropVar)
-        else [memory.load(builder, view)]
-    )
+    memory.store(context.builder, _view(context.builder, equation, ref, leaves), x)
+
+
+@_rule("swap", "addupdate")
+def _swap(context: Context, equation: Equation, ref: Ref, x: Value, *leaves: Value) -> Value:
+    old = memory.load(context.builder, _view(context.builder, equation, ref, leaves))
     if equation.primitive.name == "addupdate":
-        x = _apply(builder, "add", x.dtype, view.shape, old.pop(), x)
-    memory.store(builder, view, x)
+        x = _apply(context.builder, "add", x.dtype, old.shape, old, x)
+    _store(context, equation, ref, x, *leaves)
     return old
 
 
@@ -413,15 +478,25 @@ def _unflatten(builder: Builder, variables: Sequence[core.Var], vecs: Sequence[V
     results = []
     for aval in jaxprs.avals(variables):
         count = len(values.vector_widths(aval.shape, builder.lanes))
-        results.append(
-            values.from_vectors(builder, aval.dtype, aval.shape, [next(remaining) for _ in range(count)])
-        )
+        results.append(values.from_vectors(aval.dtype, aval.shape, [next(remaining) for _ in range(count)]))
     return results
 
 
 @_rule(*jaxprs.CALLS)
 def _call(context: Context, equation: Equation, *operands: Value | Ref) -> list[Value]:
-    return evaluate(context, jaxprs.callee(equation), *operands)
+    callee = jaxprs.callee(equation)
+    if equation.params.get("name") != SUBROUTINE or not context.hints:
+        return evaluate(context, callee, *operands)
+
+    def body(builder: Builder, arguments: list[subroutines.Argument]) -> None:
+        evaluate(
+            Context(builder, front=cast(Vec, arguments[0])), callee, *cast(list[Value | Ref], arguments[1:])
+        )
+
+    may_fail = any(isinstance(operand, Ref) and operand.checks_indices for operand in operands)
+    known = _subroutines.setdefault(callee, {})
+    subroutines.call(context.builder, known, body, [context.hints.queue.front, *operands], may_fail)
+    return []
 
 
 @_rule("cond")

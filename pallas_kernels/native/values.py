@@ -119,7 +119,7 @@ class Value:
             return self.affine
         if self.dtype != I32 or self.shape:
             raise CompileError(f"an index must be an int32 scalar, not {self.dtype}{list(self.shape)}")
-        return Affine.unknown(builder, self.vectors(builder)[0])
+        return Affine.unknown(self.vectors(builder)[0])
 
 
 def _consecutive(parts: Sequence[Vec]) -> np.ndarray:
@@ -131,9 +131,9 @@ def from_pieces(dtype: np.dtype, shape: tuple[int, ...], parts: Sequence[Vec]) -
     return Value(dtype, shape, parts, _consecutive(parts).reshape(shape))
 
 
-def from_vectors(builder: Builder, dtype: np.dtype, shape: tuple[int, ...], parts: Sequence[Vec]) -> Value:
+def from_vectors(dtype: np.dtype, shape: tuple[int, ...], parts: Sequence[Vec]) -> Value:
     is_index = dtype == I32 and not shape
-    return Value(dtype, shape, parts, affine=Affine.unknown(builder, parts[0]) if is_index else None)
+    return Value(dtype, shape, parts, affine=Affine.unknown(parts[0]) if is_index else None)
 
 
 @functools.lru_cache(maxsize=1024)

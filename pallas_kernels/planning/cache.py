@@ -1,4 +1,4 @@
-"""Machine code and inferred blueprints, kept on disk between processes.
+"""Machine code, kept on disk between processes.
 
 Whatever goes wrong here costs a recompile and nothing else. The entries are executed, so the folder is used
 only if nobody else can write to it.

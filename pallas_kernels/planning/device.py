@@ -4,13 +4,14 @@ import dataclasses
 
 import numpy as np
 
+from pallas_kernels.planning.instructions import Instruction
+
 CACHE_LINE = 64
 # In elements. Kernels move data in vectors at least this wide, even where they multiply in narrower ones.
 NARROWEST_VECTOR = 4
 _MOST_OF_L3 = 2 << 20
-# Roughly, on Zen 3: what waking a worker costs, and what one core moves in a cycle.
-_CYCLES_WORTH_A_WORKER = 47_000
-_BYTES_PER_CYCLE = 3.2
+WAKE_CYCLES = 30_000  # Until a sleeping worker takes its first program.
+MEMORY_BYTES_PER_CYCLE = 6  # That one core moves beyond L2, in long runs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,8 +25,7 @@ class Cpu:
     l2: int = 512 << 10
     cores: int = 2
     model: str = "generic"
-    # The dot-product instructions worth using: the factors' dtype, and how many they add.
-    dots: tuple[tuple[str, int], ...] = ()
+    dots: tuple[Instruction, ...] = ()  # The dot-product instructions that are worth using.
     multipliers: int = 2  # The multiply-adds of whole vectors that a core starts in a cycle.
     l3: int = 4 << 20
     l3_bytes_per_cycle: int = 8  # That a core streams from there, while its neighbours do too.
@@ -40,7 +40,7 @@ class Cpu:
         """The cores worth waking to move so many bytes, and for arithmetic of so many f32 FLOPs or cycles."""
         if cycles is None:
             cycles = flops / (2 * self.multipliers * self.vector_bytes / 4)
-        return min(1 + int((cycles + nbytes / _BYTES_PER_CYCLE) // _CYCLES_WORTH_A_WORKER), self.cores)
+        return min(1 + int((cycles + nbytes / MEMORY_BYTES_PER_CYCLE) // WAKE_CYCLES), self.cores)
 
     def lanes(self, dtype: np.dtype) -> int:
         return self.vector_bytes // dtype.itemsize

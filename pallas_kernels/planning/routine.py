@@ -28,7 +28,7 @@ class Routine(Generic[Taken, Device, Launcher]):
       launch: runs a plan's kernels, each through the launcher.
       accepts: whether it can run the problem, under a forced blueprint if there is one.
       candidates: the blueprints most worth timing, from the inferred one on, if the routine can be tuned.
-      fuses: whether its kernel takes the problem's own arrays, and so can be given heads and a tail.
+      fuses: whether its kernel takes the problem's own arrays, and so can be given prologues and an epilogue.
     """
 
     name: str

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels.problems.arrays import Array, Quantized
+from pallas_kernels.problems.broadcast import strides_of
 from pallas_kernels.problems.geometry import MAX_AXIS, Window, cdiv
 from pallas_kernels.problems.product import SLOTS, Form, Product, Slot
 from pallas_kernels.problems.quantization import Quantization
-from pallas_kernels.problems.spread import strides_of
 
 Terms = tuple[tuple[str, int], ...]
 
@@ -149,18 +149,19 @@ _SIDES: dict[Slot, tuple[Slot, Slot]] = {"y": ("x", "w"), "w": ("x", "y"), "x": 
 
 
 @functools.lru_cache(maxsize=1024)
-def contract(problem: Product) -> Contraction:
+def contract(problem: Product, keeps_batch: bool = False) -> Contraction:
+    """Axes of size 1 are left out, unless that is the batch and it `keeps_batch`."""
     sizes, arrays, phases = _describe(problem)
     for name, operand in problem.operands.items():
         if isinstance(operand, Quantized):
             stored = _stored_dims(operand, arrays[name], problem.form)
             arrays[f"{name}.codes"], arrays[f"{name}.scales"] = stored
-    sizes, arrays = _squeezed(sizes, arrays, kept=set(phases))
-    for burden in problem.burdens:
+    sizes, arrays = _squeezed(sizes, arrays, kept={*phases, *["batch"] * keeps_batch})
+    for work in problem.fused_work:
         # An array with just the axes inside a cut keeps those apart from the others.
-        dims = arrays[burden.slot]
+        dims = arrays[work.slot]
         strides = strides_of([dim.size for dim in dims])
-        arrays |= {f"{burden.slot}.{cut}": dims[strides.index(cut) + 1 :] for cut in burden.cuts}
+        arrays |= {f"{work.slot}.{cut}": dims[strides.index(cut) + 1 :] for cut in work.cuts}
     sizes, arrays = _merged(sizes, arrays)
 
     def view(name: str) -> View:

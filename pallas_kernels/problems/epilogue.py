@@ -21,7 +21,9 @@ from jax.typing import ArrayLike
 
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.arrays import Results
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.problems.formula import Formula, Operation, Scalar
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import meshes, traces
 
 IDENTITIES = frozenset({"copy", "stage", "stop_gradient"})
 _BY_BACKENDS = {
@@ -156,7 +158,7 @@ class Epilogue:
     ) -> "Epilogue":
         """Traces a function of ours. One that calls an epilogue names it as `parent`."""
         scalars = {name: jax.ShapeDtypeStruct((), dtype) for name, dtype in sorted(arguments.items())}
-        with compat.without_mesh(), compat.own_settings():
+        with meshes.without_mesh(), traces.own_settings():
             jaxpr = jax.make_jaxpr(function)(scalars)
         key = repr((Program.of(jaxpr).text(), jaxpr.out_avals, parent))
         return Epilogue(tuple(sorted(arguments.items())), jaxpr, key, parent.origin if parent else None)
@@ -168,6 +170,23 @@ class Epilogue:
     @functools.cached_property
     def program(self) -> Program:
         return Program.of(self.jaxpr)
+
+    @functools.cached_property
+    def formula(self) -> Formula:
+        """The same as plain data. It first converts its arguments."""
+        steps: list[tuple[Operation, tuple[int | Scalar, ...]]] = [
+            (Operation.conversion(dtype), (number,)) for number, (_, dtype) in enumerate(self.arguments)
+        ]
+
+        def moved(source: Source) -> int | Scalar:
+            return Scalar.of(*source) if isinstance(source, Constant) else source + len(self.arguments)
+
+        for step in self.program.steps:
+            own = Operation(step.equation.primitive, tuple(step.equation.params.items()))
+            operation = Operation.conversion(step.dtypes[0]) if step.name in IDENTITIES else own
+            steps.append((operation, tuple(map(moved, step.operands))))
+        steps.append((Operation.conversion(self.dtype), (moved(self.program.results[0]),)))
+        return Formula(tuple(steps), (len(self.arguments) + len(steps) - 1,))
 
     def lacking(self, backend: str, takes: Callable[[Step], bool]) -> str | None:
         """The first primitive that the backend's kernels do not evaluate. `takes` checks its dtypes."""
@@ -234,7 +253,7 @@ def trace(function: Function, shape: tuple[int, ...], dtype: np.dtype) -> Epilog
     """
     if not callable(function):
         raise TypeError(f"epilogue must be an elementwise function such as jax.nn.relu, not {function!r}")
-    with compat.without_mesh(), compat.own_settings():
+    with meshes.without_mesh(), traces.own_settings():
         constants = _constants_if_elementwise(function, jax.ShapeDtypeStruct(shape, dtype))
         if constants is None:
             return None
@@ -275,7 +294,7 @@ def _constants_if_elementwise(function: Function, sums: jax.ShapeDtypeStruct) ->
         if step.name not in PRIMITIVES and not spreads_a_scalar:
             raise ValueError(
                 f"epilogue must be elementwise, but it uses '{step.name}' at "
-                f"{compat.source_line(step.equation)}; apply it to the result instead"
+                f"{traces.source_line(step.equation)}; apply it to the result instead"
             )
     if getattr(result, "shape", None) != sums.shape:
         raise ValueError(

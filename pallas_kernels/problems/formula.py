@@ -1,6 +1,5 @@
 """Elementwise work that was found in a program, as plain data. Like layers have equal formulas."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -45,6 +44,12 @@ class Operation(NamedTuple):
     primitive: core.Primitive
     parameters: tuple[tuple[str, object], ...] = ()
 
+    @staticmethod
+    def conversion(dtype: np.dtype) -> "Operation":
+        return Operation(
+            lax.convert_element_type_p, (("new_dtype", dtype), ("weak_type", False), ("sharding", None))
+        )
+
     @property
     def name(self) -> str:
         return self.primitive.name
@@ -62,13 +67,13 @@ class Operation(NamedTuple):
         """Each operand is a scalar, or has the rank of `shape`."""
         takes_scalars = self.name not in _TAKE_ONE_SHAPE and any(np.ndim(operand) for operand in operands)
         operands = [
-            operand if takes_scalars and not np.ndim(operand) else broadcast(operand, shape)
+            operand if takes_scalars and not np.ndim(operand) else _broadcast(operand, shape)
             for operand in operands
         ]
         return self.primitive.bind(*operands, **dict(self.parameters))
 
 
-def broadcast(array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+def _broadcast(array: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     return lax.broadcast_in_dim(array, shape, range(np.ndim(array)))
 
 
@@ -80,8 +85,7 @@ def rounded_in_xla(product: jax.Array) -> jax.Array:
     return lax.select(product != product, lax.full_like(product, np.nan), product)
 
 
-@dataclasses.dataclass(frozen=True)
-class Formula:
+class Formula(NamedTuple):
     """A straight line of steps. Values are numbered: first the arguments, and then each step's result.
 
     An addition is contracted with a product that it reads, unless that is one of the `rounded` values. Those
@@ -108,4 +112,4 @@ class Formula:
         for operation, sources in self.steps:
             operands = [values[source] if isinstance(source, int) else source.value for source in sources]
             add(operation(operands, shape))
-        return [broadcast(values[result], shape) for result in self.results]
+        return [_broadcast(values[result], shape) for result in self.results]

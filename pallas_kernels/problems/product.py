@@ -61,7 +61,7 @@ class Form:
         has_whole_groups = self.groups == 1 or outputs == 1 or not any(outputs % unit for unit in units)
         return slot == "w" and has_whole_groups and (block == 1 or not -self.rank <= stored.axis < -2)
 
-    def turned(self, slot: str) -> "Form":
+    def transposed(self, slot: str) -> "Form":
         """With `x` or `w` stored the other way round."""
         x, w = self.transpose_x != (slot == "x"), self.transpose_w != (slot == "w")
         return dataclasses.replace(self, transpose_x=x, transpose_w=w)
@@ -72,11 +72,11 @@ class Form:
         return slice(None, None, -1 if is_transposed else 1)
 
 
-class Burden(NamedTuple):
+class FusedWork(NamedTuple):
     """What a plan must know of the elementwise work that is fused to the array in one slot.
 
     Attributes:
-      cuts: those of the work's spreads. The axes on either side of one stay apart.
+      cuts: those of the work's broadcasts. The axes on either side of one stay apart.
       arrays: how many arrays of the slot's size it reads.
       work: its vector instructions.
     """
@@ -98,7 +98,7 @@ class Product:
       saved: further results of the same sums, for derivatives.
       multiplies_padding: whether no tap may be skipped for reading padding, since a zero times an infinity
         is a NaN.
-      burdens, constants: what a `Fused` problem adds to it.
+      fused_work, constants: what a `Fused` problem adds to it.
     """
 
     form: Form
@@ -111,11 +111,11 @@ class Product:
     saved: tuple[Output, ...] = ()
     precision: Precision = None
     multiplies_padding: bool = False
-    burdens: tuple[Burden, ...] = ()
+    fused_work: tuple[FusedWork, ...] = ()
     constants: tuple[str, ...] = ()
 
-    def burden(self, name: str) -> Burden | None:
-        return next((burden for burden in self.burdens if burden.slot == name), None)
+    def work_on(self, name: str) -> FusedWork | None:
+        return next((work for work in self.fused_work if work.slot == name), None)
 
     def by(self, algorithm: str) -> "Product":
         return dataclasses.replace(self, form=dataclasses.replace(self.form, algorithm=algorithm))

@@ -1,4 +1,4 @@
-"""One pass over arrays that evaluates a formula, and stores or folds each of its results."""
+"""One pass over arrays that evaluates a formula, and stores or reduces each of its results."""
 
 import dataclasses
 import functools
@@ -13,8 +13,8 @@ from jax import lax
 
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.arrays import Array
+from pallas_kernels.problems.broadcast import Broadcast, Cuts, Shape, cuts_in, shape_with
 from pallas_kernels.problems.formula import Formula, rounded_in_xla
-from pallas_kernels.problems.spread import Cuts, Shape, Spread, cuts_in, shape_with
 
 # "moments" is a two-pass variance that needs no second pass over memory. It gives a pivot near the mean, and
 # the sums of the deviations from that and of their squares.
@@ -26,15 +26,15 @@ class Term(NamedTuple):
     """An argument of the formula."""
 
     dtype: np.dtype
-    spread: Spread
+    broadcast: Broadcast
 
 
-class Sink(NamedTuple):
-    """What becomes of a result of the formula. A fold runs along the axes that `spread` lacks."""
+class Output(NamedTuple):
+    """What becomes of a result of the formula. A reduction runs along the axes that `broadcast` lacks."""
 
     kind: Kind
     dtype: np.dtype
-    spread: Spread
+    broadcast: Broadcast
 
     @property
     def accumulator(self) -> np.dtype:
@@ -47,19 +47,19 @@ class Sink(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """Its operands and results are flat. Some shape has the cuts of all their spreads."""
+    """Its inputs are `terms`, and its outputs `sinks`. They are flat, and some shape has all their cuts."""
 
     formula: Formula
     terms: tuple[Term, ...]
-    sinks: tuple[Sink, ...]
+    sinks: tuple[Output, ...]
 
     @property
     def size(self) -> int:
-        return self.sinks[0].spread.size
+        return self.sinks[0].broadcast.size
 
     @functools.cached_property
     def cuts(self) -> Cuts:
-        return cuts_in([term.spread for term in self.terms] + [sink.spread for sink in self.sinks])
+        return cuts_in([term.broadcast for term in self.terms] + [output.broadcast for output in self.sinks])
 
     @property
     def shape(self) -> Shape:
@@ -69,14 +69,14 @@ class Sweep:
 
     @property
     def operands(self) -> dict[str, Array]:
-        return {f"term{i}": Array((term.spread.count,), term.dtype) for i, term in enumerate(self.terms)}
+        return {f"term{i}": Array((term.broadcast.count,), term.dtype) for i, term in enumerate(self.terms)}
 
     @property
     def results(self) -> dict[str, Array]:
         return {
-            name: Array((sink.spread.count,), sink.dtype)
-            for i, sink in enumerate(self.sinks)
-            for name in sink.names(i)
+            name: Array((output.broadcast.count,), output.dtype)
+            for i, output in enumerate(self.sinks)
+            for name in output.names(i)
         }
 
     @property
@@ -85,8 +85,8 @@ class Sweep:
         return self.formula.work + len(self.results)
 
 
-def fold(kind: Kind, array: jax.Array, axes: Sequence[int]) -> list[jax.Array]:
-    """A whole array's fold, in lax."""
+def reduction(kind: Kind, array: jax.Array, axes: Sequence[int]) -> list[jax.Array]:
+    """A whole array's reduction, in lax."""
     if kind != "moments":
         return [getattr(lax, f"reduce_{kind}")(array, axes)]
     population = math.prod(array.shape[axis] for axis in axes)

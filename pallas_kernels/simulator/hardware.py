@@ -25,9 +25,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.hopper.matmul.stages import TILE_ROWS
 from pallas_kernels.simulator.launcher import QUICKLY
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import mosaic
 
-callbacks, jaxprs = compat.gpu_interpreter()
+callbacks, jaxprs = mosaic.gpu_interpreter()
 _Interpreter = jaxprs.JaxprInterpreter
 _in_flight: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
 # From jax 0.12 the interpreter hands over only the indexers of a ref.
@@ -66,7 +66,7 @@ def interpreted() -> Iterator[None]:
 def _roomy_cpu() -> Private:
     """Each of a block's 8 warpgroups may wait on a thread of XLA's pool, which a few cores would not have."""
     with mock.patch.dict(os.environ, PJRT_NPROC="16"):
-        return compat.new_cpu_client().devices()[0]
+        return mosaic.new_cpu_client().devices()[0]
 
 
 @functools.lru_cache(maxsize=1)

@@ -13,7 +13,7 @@ from pallas_kernels.language import loops
 from pallas_kernels.planning.device import Gpu
 from pallas_kernels.problems import Results
 from pallas_kernels.simulator.threads import SimulatedLanes
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import mosaic
 
 # The interpreter keeps its memory in globals, and XLA may run two independent callbacks at once.
 _interpreting = threading.Lock()
@@ -23,7 +23,7 @@ QUICKLY = {"xla_backend_optimization_level": 0}
 
 def launcher(device: Gpu) -> Launcher:
     """The GPU's own, except inside `plgpu.force_gpu_interpret_mode`."""
-    return _Interpreter(device) if compat.forced_interpreter() else Launcher(device)
+    return _Interpreter(device) if mosaic.forced_interpreter() else Launcher(device)
 
 
 class _Interpreter(Launcher):
@@ -38,7 +38,7 @@ class _Interpreter(Launcher):
         launch = functools.partial(
             super().__call__, dataclasses.replace(call, kernel=kernel, blocks=call.blocks // looped)
         )
-        parameters = compat.forced_interpreter()
+        parameters = mosaic.forced_interpreter()
 
         def interpret(inputs: Inputs) -> dict[str, np.ndarray]:
             """It runs on its own, since a lowering rule may not add the interpreter's ordered effects."""

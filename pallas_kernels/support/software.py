@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+import os
 import pathlib
 
 import jax
@@ -26,7 +27,7 @@ class Source:
         return None
 
     def _read_stamps(self) -> list[tuple[int, int, int]]:
-        statuses = map(pathlib.Path.stat, self._paths)
+        statuses = map(os.stat, self._paths)
         return [(status.st_ino, status.st_size, status.st_ctime_ns) for status in statuses]
 
 

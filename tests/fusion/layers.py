@@ -95,7 +95,7 @@ def assert_as_close_as_jax(function, *args):
 
 
 def kernels(function, *args):
-    """Each kernel's op, with "<" before it for each head and ">" after it for a tail."""
+    """Each kernel's op, with "<" before it for each prologue and ">" after it for an epilogue."""
 
     def spelled(plan):
         is_fused = isinstance(plan.problem, Fused)

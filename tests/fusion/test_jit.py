@@ -14,7 +14,7 @@ import pytest
 from jax import lax
 
 import cubek_jax as ck
-from cubek_jax.primitives.base import Bound
+from pallas_kernels.support import jaxprs
 from tests.checks import random
 from tests.fusion import layers
 from tests.transforms.comparing import output, python
@@ -330,11 +330,8 @@ def test_a_matmul_reads_a_transposed_factor_in_place(rows):
 
 
 @pytest.mark.short
-def test_lowering_looks_once_at_a_function_that_many_calls_share(monkeypatch):
-    looks, among = [], Bound.among
-    monkeypatch.setattr(Bound, "among", lambda parameters: looks.append(1) or among(parameters))
+def test_a_walk_looks_once_at_a_function_that_many_calls_share():
     function = jnp.sin
     for _ in range(10):
         function = jax.jit(lambda x, inner=function: inner(inner(x)))
-    function.lower(1.0)
-    assert len(looks) == 2 * 10
+    assert len(list(jaxprs.walk(function.trace(1.0).jaxpr))) == 2 * 10

@@ -1,4 +1,4 @@
-"""Fusion, however Flax and Equinox spell their layers."""
+"""Fusion, however Flax, Equinox, Keras and Haiku spell their layers."""
 
 import functools
 
@@ -76,3 +76,45 @@ def test_explain_takes_equinox_models_and_keywords():
     )
     plans = ck.explain(ck.accelerate(lambda model, *, x: model(x)), model, x=jnp.ones((3, 8, 8)))
     assert [plan.op for plan in plans] == ["conv"]
+
+
+def test_keras_fits_to_the_same_weights(monkeypatch):
+    monkeypatch.setenv("KERAS_BACKEND", "jax")
+    keras = pytest.importorskip("keras")
+    x, y = random((8, 16, 16, 8), (8, 40))
+
+    def fitted():
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential(
+            [
+                *(keras.Input(x.shape[1:]), keras.layers.Conv2D(48, 3, use_bias=False)),
+                *(keras.layers.BatchNormalization(), keras.layers.Activation("silu")),
+                *(keras.layers.SeparableConv2D(40, 3, strides=2), keras.layers.GlobalAveragePooling2D()),
+            ]
+        )
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        model.fit(x, y, batch_size=4, verbose=0, shuffle=False)
+        return model
+
+    with ck.accelerated():
+        model = fitted()
+    assert layers.errors(model.get_weights(), fitted().get_weights()).max() < 1e-4
+    variables = jax.tree.map(
+        lambda each: each.value, (model.trainable_variables, model.non_trainable_variables)
+    )
+    assert kernels(model.stateless_call, *variables, x) == ["conv>", "conv", "conv>"]
+
+
+def test_haiku():
+    hk = pytest.importorskip("haiku")
+
+    @hk.transform_with_state
+    def network(x):
+        x = hk.BatchNorm(True, True, 0.9)(hk.Conv2D(48, 3, with_bias=False)(x), is_training=True)
+        return jnp.square(hk.Conv2D(16, 1)(hk.max_pool(jax.nn.silu(x), 2, 2, "VALID", -1))).mean()
+
+    (x,) = random((2, 16, 16, 8))
+    weights, state = network.init(jax.random.key(0), x)
+    gradients = jax.grad(lambda weights, x: network.apply(weights, state, None, x), has_aux=True)
+    assert kernels(gradients, weights, x)[0] == "conv>"
+    assert layers.errors(fused(gradients, weights, x), jax.jit(gradients)(weights, x)).max() < 2e-5

@@ -1,7 +1,7 @@
 """Random programs of layers give under `ck.jit` what they give under `jax.jit`.
 
-They run in f64, where no rounding moves a value across a ReLU's corner, and so nothing can hide in the
-tolerance. `CUBEK_SEEDS` asks for more of them.
+Most run in f64, where no rounding moves a value across a ReLU's corner, and so nothing can hide in the
+tolerance. The reference has all of XLA's optimizations. `CUBEK_SEEDS` asks for more of them.
 """
 
 import os
@@ -12,7 +12,11 @@ import numpy as np
 import pytest
 from jax import lax
 
+import cubek_jax as ck
+from pallas_kernels import native
 from tests.fusion import layers
+
+pytestmark = pytest.mark.usefixtures("optimizing_xla")
 
 ACTIVATIONS = [
     *(jax.nn.relu, jax.nn.relu6, jax.nn.silu, jax.nn.gelu, jax.nn.hard_swish, jax.nn.leaky_relu, jax.nn.elu),
@@ -78,7 +82,7 @@ class Program:
         start, combine = self.choice([(-np.inf, lax.max), (0.0, lax.add)])
         window, stride = self.choice([(2, 2), (3, 2), (3, 1)])
         # Ties may go to either winner, so there are none.
-        x = x + np.random.default_rng(0).uniform(0, 1e-3, x.shape[1:])
+        x = x + np.random.default_rng(0).uniform(0, 1e-3, x.shape[1:]).astype(x.dtype)
         return lax.reduce_window(x, start, combine, (1, window, window, 1), (1, stride, stride, 1), "SAME")
 
     def gate(self, x):
@@ -119,9 +123,32 @@ def test_values_and_gradients(seed):
             return Program(seed, weights)(x)
 
         function = layers.step(forward) if seed % 4 else forward
+        assert_kernels_run(function, x, drawing.weights)
         actual, expected = layers.fused(function, x, drawing.weights), jax.jit(function)(x, drawing.weights)
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-9 * max(np.abs(np.asarray(theirs)).max(), 1))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CUBEK_SEEDS", 4))))
+@pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+def test_values_in_narrower_types(dtype, seed):
+    """Values have no jumps, unlike gradients. So they stay as close to f64's as plain JAX's do."""
+    rng, seed = np.random.default_rng([seed, 3]), 2000 + seed
+    x = rng.standard_normal((rng.integers(2, 5), *rng.integers(14, 30, 2), rng.choice([16, 40, 64])))
+    drawing = Program(seed)
+    jax.eval_shape(drawing, x)
+
+    def forward(x, weights):
+        return Program(seed, weights)(x)
+
+    arguments = jax.tree.map(lambda array: array.astype(dtype), (x, drawing.weights))
+    assert_kernels_run(forward, *arguments)
+    layers.assert_as_close_as_jax(forward, *arguments)
+
+
+def assert_kernels_run(function, *arguments):
+    with native.configure(checked=True):  # As they then run, so that they are compiled once.
+        assert "cubek_kernel" in ck.jit(function).lower(*arguments).as_text()
 
 
 def flat_rows(x, rng):

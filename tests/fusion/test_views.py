@@ -1,4 +1,4 @@
-"""Views and spreads, against NumPy on arrays of element numbers."""
+"""Views and broadcasts, against NumPy on arrays of element numbers."""
 
 import math
 
@@ -8,14 +8,14 @@ import pytest
 
 from cubek_jax.primitives import fused
 from cubek_jax.programs.fusion import graph, reading, running
-from pallas_kernels.problems.spread import Spread, shape_with
+from pallas_kernels.problems.broadcast import Broadcast, shape_with
 
 
-def test_a_spread_is_the_same_under_any_reshape():
-    spread = Spread.of((8, 7, 7, 1, 64), (True, False, False, True, True))
-    assert spread == Spread.of((2, 4, 49, 64), (True, True, False, True))
-    assert (spread.count, spread.cuts) == (512, {64, 49 * 64})
-    assert spread.within((8, 49, 4, 16)) == (8, 1, 4, 16)
+def test_a_broadcast_is_the_same_under_any_reshape():
+    broadcast = Broadcast.of((8, 7, 7, 1, 64), (True, False, False, True, True))
+    assert broadcast == Broadcast.of((2, 4, 49, 64), (True, True, False, True))
+    assert (broadcast.count, broadcast.cuts) == (512, {64, 49 * 64})
+    assert broadcast.within((8, 49, 4, 16)) == (8, 1, 4, 16)
     assert shape_with(24, frozenset({4, 12})) == (2, 3, 4)
     assert shape_with(24, frozenset({4, 6})) is None
 

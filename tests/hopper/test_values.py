@@ -212,5 +212,7 @@ def test_random_blueprints(kind, seed):
     forced = {}
     for role in ROLES[op].values():
         forced |= next(filter(is_quick, ({role: drawn_blueprint(rng)} for _ in range(20))), {})
+    if "forward" not in forced:
+        pytest.skip("no drawn blueprint suits this problem, and the inferred one is tested above")
     checking = check_quantized if kind == "quantized" else functools.partial(check, op)
     checking(*arrays, backend="hopper", blueprint=forced, **options)

@@ -19,7 +19,7 @@ class _Recorder(Launcher):
 
     def __call__(self, call, inputs):
         self.calls.append(call)
-        return {name: jnp.zeros(array.shape, array.dtype) for name, array in call.outputs.items()}
+        return {name: jnp.zeros(array.shape, array.dtype) for name, array in call.kernel.outputs.items()}
 
 
 def calls(plan):
@@ -32,6 +32,10 @@ def calls(plan):
 
 def kernels(plan):
     return [call.compiled(native.settings()) for call in calls(plan)]
+
+
+def whole_ir(kernel):
+    return "\n".join([kernel.ir, *kernel.subroutines.values()])
 
 
 def matmul_assembly(a, b, **options):

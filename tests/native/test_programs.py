@@ -127,12 +127,13 @@ def test_scratch_is_as_the_program_before_left_it():
 
 def test_prefetching_the_next_block_changes_nothing():
     def kernel(x_ref, out_ref):
-        for row in range(3):
-            out_ref[row] = native.prefetch_next(x_ref[row], np.int32(row), 3, x_ref[0, 0])
+        out_ref[0] = native.queue(x_ref[0], x_ref[0, 0], is_next=True)
+        for row in (1, 2):
+            out_ref[row] = native.prefetch_queued(x_ref[row], np.int32(7))
 
     call = tiled((7, 100), (3, 64))
     agree(kernel, random((7, 100)), **call)
-    assert lower(kernel, like((7, 100)), **call).ir.count("call void @llvm.prefetch") == 3 * 4
+    assert lower(kernel, like((7, 100)), **call).ir.count("call void @llvm.prefetch") == 2
 
 
 def test_squeezed_strided_and_nested_views():
@@ -213,7 +214,7 @@ def test_caller_and_workers_treat_subnormals_alike():
 
 
 def test_small_calls_skip_the_pool():
-    assert "i64 8, i64 1," in lower(double, like((8, 32)), **tiled((8, 32), (2, 16))).ir
+    assert "@llvm.smin.i64(i64 1, i64 8)" in lower(double, like((8, 32)), **tiled((8, 32), (2, 16))).ir
 
 
 def test_offsets_are_64_bit():

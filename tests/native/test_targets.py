@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 import cubek_jax as ck
 from pallas_kernels import native
 from pallas_kernels.native import machine_code, system, targets
-from pallas_kernels.planning import device, tuning
+from pallas_kernels.planning import device, instructions, tuning
 from tests import checks
 from tests.native.assembly import called, matmul_assembly
 from tests.native.kernels import like, lower, random, run
@@ -27,7 +27,7 @@ AVX512 = f"{AVX2} avx512f avx512bw avx512vl avx512dq avx512vnni avx512bf16"
 # All that LLVM finds on a Neoverse N1, and part of what Linux lists there.
 N1_FOUND = dict.fromkeys(["aes", "crc", "fp-armv8", "lse", "neon", "sha2"], True)
 N1_LISTED = {"fp", "asimd", "atomics", "fphp", "asimdhp", "asimdrdm", "lrcpc", "asimddp"}
-BYTE_DOTS = (("int8", 4), ("uint8", 4))
+BYTE_DOTS = tuple(row for row in instructions.DOTS if row.depth == 4)
 
 
 def x86(cpu, names, hidden=""):
@@ -178,7 +178,7 @@ def test_an_unsupported_machine_is_named_and_has_the_other_backends(triple):
     ids=lambda value: getattr(value, "cpu", ""),
 )
 def test_vdpbf16ps_is_for_amd(target, gains):
-    assert (("bfloat16", 2) in target.device.dots) == gains
+    assert any(row.operands == "bfloat16" for row in target.device.dots) == gains
     assert ("vdpbf16ps" in code_for(target, jnp.bfloat16)) == gains
 
 

@@ -6,10 +6,10 @@ from cubek_jax.primitives.xla import pools, products
 from pallas_kernels.problems import Elementwise, Operands, Pool, Problem, Product, Reduction, Results, Unpool
 from pallas_kernels.problems.arrays import plain
 from pallas_kernels.problems.epilogue import finish
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import traces
 
 
-@compat.own_settings()
+@traces.own_settings()
 def run(problem: Problem, operands: Operands[jax.Array], platform: str = "cpu") -> Results:
     """An empty problem gives constants, with no convolution, dot or window."""
     if isinstance(problem, Product):

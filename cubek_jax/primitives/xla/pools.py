@@ -16,7 +16,7 @@ from pallas_kernels.language import summation, windows
 from pallas_kernels.language.indices import Index, Traced, int32, unravel
 from pallas_kernels.problems import Pool, Results, Unpool, dtypes
 from pallas_kernels.problems.geometry import Adaptive, Window
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import traces
 
 Candidate = tuple[jax.Array, jax.Array]  # A value, and its position in the image or -1.
 
@@ -49,10 +49,10 @@ def pool(problem: Pool, source: jax.Array, taps: jax.Array | None = None) -> Res
 def _by_output(problem: Pool, function: Callable[[windows.Axis, Index], Index]) -> list[jax.Array]:
     """`function` of every output along each spatial axis, shaped to broadcast against the result."""
     # A table is read whole, since the index is every output in order.
-    axes = windows.axes(
-        problem, list(map(windows.tables, problem.windows)), lambda table, _: Traced(jnp.asarray(table))
-    )
-    vectors = [int32(function(axis, Traced(lax.iota(np.int32, axis.window.outputs)))) for axis in axes]
+    tables = list(map(windows.tables, problem.windows))
+    axes = windows.with_tables(windows.axes(problem), tables, lambda table, _: Traced(jnp.asarray(table)))
+    outputs = [Traced(lax.iota(np.int32, window.outputs)) for window in problem.windows]
+    vectors = list(map(int32, map(function, axes, outputs)))
     return [jnp.reshape(vector, (-1, *[1] * (len(axes) - i))) for i, vector in enumerate(vectors)]
 
 
@@ -181,7 +181,7 @@ def _max(problem: Pool, x: jax.Array) -> Results:
     }
 
 
-@compat.own_settings()
+@traces.own_settings()
 def positions(problem: Pool, taps: jax.Array) -> jax.Array:
     """The row-major position in the input of each winning tap, or -1 for a window that is all padding."""
     taps = taps.astype(np.int32)

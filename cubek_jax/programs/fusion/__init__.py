@@ -1,6 +1,6 @@
 """Finds virtual tensors in a differentiated program. Each step is a function of a graph (graph.py):
 
-reading.py    a jaxpr as a graph, through views.py, with arithmetic.py for its elementwise work and folds,
+reading.py    a jaxpr as a graph, through views.py, with arithmetic.py for its maps and reductions,
               moments.py for a normalisation's sums, and dequantizing.py for what reads quantized weights
 widening.py   the bf16 work that is not rounded on its way to f32
 absorbing.py  padding, cropping and transposing that a product can do for nothing

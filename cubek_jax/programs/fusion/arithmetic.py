@@ -1,4 +1,4 @@
-"""Elementwise work and folds on views. Each runs in the order of its operand's node, and so moves nothing."""
+"""Elementwise work and reductions on views. Each runs in its operand's own order, and so moves nothing."""
 
 import functools
 import math
@@ -9,21 +9,21 @@ from jax import lax
 from jax.extend import core
 
 from cubek_jax.programs.fusion import views
-from cubek_jax.programs.fusion.graph import Builder, Constant, Fold, Map, Node
+from cubek_jax.programs.fusion.graph import Builder, Constant, Map, Node, Reduction
 from cubek_jax.programs.fusion.views import View
+from pallas_kernels.problems.broadcast import Broadcast
 from pallas_kernels.problems.formula import Operation
-from pallas_kernels.problems.spread import Spread
 from pallas_kernels.problems.sweep import Kind
 
 # A group of up to so many channels is too short for vectors, so its statistics are kept for each channel...
 _SHORT_GROUP = 64
 # ...if there are still at least so many elements to each.
 _FEWEST_SHARING = 16
-# A fold of fewer elements than this is merged with the next, so that its result need not be stored.
-_SHORT_FOLD = 1024
+# A reduction of fewer elements than this is merged with the next, so that its result need not be stored.
+_SHORT_REDUCTION = 1024
 
-# Gives a node's fold along the axes that a spread lacks, if it can.
-Folding = Callable[[Node, Spread], Node | None]
+# Gives a node's reduction along the axes that a broadcast lacks, if it can.
+Reducing = Callable[[Node, Broadcast], Node | None]
 
 
 def mapped(builder: Builder, operation: Operation, operands: Sequence[View], dtype: np.dtype) -> View:
@@ -32,10 +32,12 @@ def mapped(builder: Builder, operation: Operation, operands: Sequence[View], dty
     split, _ = views.aligned(builder, [view.placed(shape, range(len(view.shape))) for view in operands])
     sizes, strides = split[0].shape, [view.strides for view in split]
     order = [axis for axis in _leader(split).order if any(own[axis] for own in strides)]
-    nodes, spreads = zip(*(_spread(builder, view.taken(order)) for view in split), strict=True)
-    is_activation = any(node.is_activation and own.is_whole for node, own in zip(nodes, spreads, strict=True))
+    nodes, broadcasts = zip(*(_broadcast(builder, view.taken(order)) for view in split), strict=True)
+    is_activation = any(
+        node.is_activation and own.is_whole for node, own in zip(nodes, broadcasts, strict=True)
+    )
     node = builder.node(
-        Map(operation, spreads), nodes, tuple(sizes[axis] for axis in order), dtype, is_activation
+        Map(operation, broadcasts), nodes, tuple(sizes[axis] for axis in order), dtype, is_activation
     )
     return views.reshaped(builder, View.of(node, tuple(sizes[i] for i in order)).placed(sizes, order), shape)
 
@@ -50,10 +52,10 @@ def _leader(operands: Sequence[View]) -> View:
     return max(operands, key=rank)
 
 
-def _spread(builder: Builder, view: View) -> tuple[Node, Spread]:
+def _broadcast(builder: Builder, view: View) -> tuple[Node, Broadcast]:
     varies = _by_channel(view.shape, [stride > 0 for stride in view.strides])
     node = views.dense(builder, view.taken(axis for axis, has in enumerate(varies) if has))
-    return node, Spread.of(view.shape, varies)
+    return node, Broadcast.of(view.shape, varies)
 
 
 def _by_channel(shape: Sequence[int], varies: Sequence[bool]) -> list[bool]:
@@ -64,43 +66,49 @@ def _by_channel(shape: Sequence[int], varies: Sequence[bool]) -> list[bool]:
     return [has or (is_group and axis >= start) for axis, has in enumerate(varies)]
 
 
-def folded(builder: Builder, kind: Kind, view: View, axes: Sequence[int], folding: Folding) -> View:
+def reduced(builder: Builder, kind: Kind, view: View, axes: Sequence[int], reducing: Reducing) -> View:
     """The sum, maximum or minimum along `axes`."""
     shape = tuple(size for i, size in enumerate(view.shape) if i not in axes)
-    if unfolded := _unfolded(view, kind):
-        view, axes = unfolded, [*axes, len(view.shape)]
-    result = folded_by(builder, kind, view, axes, folding)
+    if unreduced := _unreduced(view, kind):
+        view, axes = unreduced, [*axes, len(view.shape)]
+    result = reduced_by(builder, kind, view, axes, reducing)
     assert result
     return views.reshaped(builder, result, shape)
 
 
-def _unfolded(view: View, kind: Kind) -> View | None:
-    """What an earlier fold made the view from, with the folded elements along one more axis.
+def _unreduced(view: View, kind: Kind) -> View | None:
+    """What an earlier reduction made the view from, with the reduced elements along one more axis.
 
     Under `vmap` a scale's gradient is summed over the batch first, which alone would leave a large array.
     """
     op = view.node.op
-    if not (isinstance(op, Fold) and op.kind == kind and op.spread.size < _SHORT_FOLD * op.spread.count):
+    if not (
+        isinstance(op, Reduction)
+        and op.kind == kind
+        and op.broadcast.size < _SHORT_REDUCTION * op.broadcast.count
+    ):
         return None
-    runs = View.of(view.node.operands[0], op.spread.shape)
-    kept_first = runs.taken(sorted(range(len(runs.axes)), key=lambda axis: not op.spread.runs[axis][1]))
-    order, length = view.order, op.spread.size // op.spread.count
+    runs = View.of(view.node.operands[0], op.broadcast.shape)
+    kept_first = runs.taken(sorted(range(len(runs.axes)), key=lambda axis: not op.broadcast.runs[axis][1]))
+    order, length = view.order, op.broadcast.size // op.broadcast.count
     if math.prod(view.shape) > view.node.size or any(len(axis) > 1 for axis in view.axes):
         return None
-    unfolded = kept_first.reshaped((*view.taken(order).shape, length))
-    return unfolded and unfolded.placed((*view.shape, length), [*order, len(order)])
+    unreduced = kept_first.reshaped((*view.taken(order).shape, length))
+    return unreduced and unreduced.placed((*view.shape, length), [*order, len(order)])
 
 
-def folded_by(builder: Builder, kind: Kind, view: View, axes: Sequence[int], folding: Folding) -> View | None:
-    """The folded axes stay, with size 1."""
+def reduced_by(
+    builder: Builder, kind: Kind, view: View, axes: Sequence[int], reducing: Reducing
+) -> View | None:
+    """The reduced axes stay, with size 1."""
     (split,), origins = views.aligned(builder, [view])
     order = [axis for axis in split.order if split.strides[axis]]
     sizes = [split.shape[axis] for axis in order]
-    spread = Spread.of(sizes, [origins[axis] not in axes for axis in order])
-    if not (node := view.node if spread.is_whole else folding(view.node, spread)):
+    broadcast = Broadcast.of(sizes, [origins[axis] not in axes for axis in order])
+    if not (node := view.node if broadcast.is_whole else reducing(view.node, broadcast)):
         return None
     kept = tuple(1 if origin in axes else size for origin, size in zip(origins, split.shape, strict=True))
-    result = View.of(node, spread.within(sizes)).placed(kept, order)
+    result = View.of(node, broadcast.within(sizes)).placed(kept, order)
     repeats = math.prod(split.shape) // math.prod(kept) * node.size // view.node.size
     if kind == "sum" and repeats > 1:
         result = applied(builder, lax.mul_p, result, View.of(builder.constant(repeats, node.dtype)))
@@ -109,23 +117,23 @@ def folded_by(builder: Builder, kind: Kind, view: View, axes: Sequence[int], fol
     )
 
 
-def stages(spread: Spread) -> tuple[Spread, Spread]:
-    """A fold's two: down to the channels of a short group, and across those. The second may be whole."""
-    sizes, varies = zip(*spread.runs, strict=True)
-    first = Spread.of(sizes, _by_channel(sizes, varies))
-    return first, Spread.of(first.within(sizes), varies)
+def stages(broadcast: Broadcast) -> tuple[Broadcast, Broadcast]:
+    """A reduction's two: down to a short group's channels, and across those. The second may be whole."""
+    sizes, varies = zip(*broadcast.runs, strict=True)
+    first = Broadcast.of(sizes, _by_channel(sizes, varies))
+    return first, Broadcast.of(first.within(sizes), varies)
 
 
-def fold(builder: Builder, kind: Kind, node: Node, spread: Spread) -> Node:
-    """The plain `Folding`."""
-    for stage in stages(spread):
+def reduction(builder: Builder, kind: Kind, node: Node, broadcast: Broadcast) -> Node:
+    """The plain `Reducing`."""
+    for stage in stages(broadcast):
         if not stage.is_whole:
-            node = builder.node(Fold(kind, stage), [node], kept_shape(stage), node.dtype)
+            node = builder.node(Reduction(kind, stage), [node], kept_shape(stage), node.dtype)
     return node
 
 
-def kept_shape(spread: Spread) -> tuple[int, ...]:
-    return tuple(size for size, has in spread.runs if has)
+def kept_shape(broadcast: Broadcast) -> tuple[int, ...]:
+    return tuple(size for size, has in broadcast.runs if has)
 
 
 @functools.cache
@@ -136,12 +144,6 @@ def _operation(primitive: core.Primitive) -> Operation:
 def applied(builder: Builder, primitive: core.Primitive, *operands: View) -> View:
     """For a primitive without parameters, whose result has the dtype of its last operand."""
     return mapped(builder, _operation(primitive), operands, operands[-1].node.dtype)
-
-
-def conversion(dtype: np.dtype) -> Operation:
-    return Operation(
-        lax.convert_element_type_p, (("new_dtype", dtype), ("weak_type", False), ("sharding", None))
-    )
 
 
 def constant_of(view: View) -> np.number | None:

@@ -23,7 +23,8 @@ from cubek_jax.programs.fusion.graph import (
     Readers,
     in_order,
 )
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import traces
 
 Evaluate = Callable[[Sequence[Node]], Sequence[ArrayLike]]
 
@@ -80,7 +81,7 @@ def _is_pure(node: Node) -> bool:
         case Opaque(equation):
             inner = (each for body in core.jaxprs_in_params(equation.params) for each in jaxprs.walk(body))
             return not any(
-                each.effects or each.primitive.name in _LEFT_FOR_THE_CALL or compat.is_annotated(each)
+                each.effects or each.primitive.name in _LEFT_FOR_THE_CALL or traces.is_annotated(each)
                 for each in (equation, *inner)
             )
     return not isinstance(node.op, Argument)

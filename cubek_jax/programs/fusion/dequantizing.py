@@ -24,7 +24,8 @@ from cubek_jax.programs.fusion.graph import Node
 from cubek_jax.programs.fusion.views import View
 from cubek_jax.programs.lax_rules import NotCovered
 from pallas_kernels.problems import Product, Quantized, dtypes
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Equation, Jaxpr
 
 Origins = Mapping[Node, Quantized[Any]]  # For each dequantized node, the views of its codes and its scales.
@@ -34,7 +35,7 @@ _FEW_ROWS = 8
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Turned:
+class _Transposed:
     """An array whose axis `i` is axis `axes[i]` of the stored one, and whose dtype may be wider."""
 
     stored: Codes
@@ -44,7 +45,7 @@ class _Turned:
     def floats(self) -> jax.Array:
         return quantized.dequantize(self.stored, self.dtype).transpose(self.axes)
 
-    def selected(self, axis: int, select: quantized.Select) -> "_Turned":
+    def selected(self, axis: int, select: quantized.Select) -> "_Transposed":
         return dataclasses.replace(self, stored=quantized.selected(self.stored, self.axes[axis], select))
 
 
@@ -67,9 +68,9 @@ class _Weights:
             stored = quantized.transposed(stored, list(map(lying.index, view.pieces)))
         return _reshaped(stored, view.shape)
 
-    def as_it_lies(self) -> _Turned:
+    def as_it_lies(self) -> _Transposed:
         order = self.view.order
-        return _Turned(self.in_order(order), tuple(np.argsort(order).tolist()), self.view.node.dtype)
+        return _Transposed(self.in_order(order), tuple(np.argsort(order).tolist()), self.view.node.dtype)
 
 
 Operand = jax.Array | _Weights
@@ -84,7 +85,7 @@ def rewritten(
     rule = _product if Bound.among(equation.params) else _RULES.get(equation.primitive.name)
     if not (rule and any(view.node in origins for view in operands)):
         return None
-    if compat.is_annotated(equation) or not jaxprs.is_understood(equation):
+    if traces.is_annotated(equation) or not jaxprs.is_understood(equation):
         return None
 
     def attempt(places: Collection[int]) -> tuple[Jaxpr, list[View]] | None:
@@ -130,10 +131,10 @@ def _reshaped(x: Codes, shape: tuple[int, ...]) -> Codes:
     return reshaped
 
 
-def _floats(x: Operand | _Turned) -> jax.Array:
+def _floats(x: Operand | _Transposed) -> jax.Array:
     """Marked again, for whatever reads them next."""
     x = x.as_it_lies() if isinstance(x, _Weights) else x
-    return x.floats() if isinstance(x, _Turned) else x
+    return x.floats() if isinstance(x, _Transposed) else x
 
 
 def _as_type(x: Codes, dtype: np.dtype) -> Codes:
@@ -161,9 +162,9 @@ def _product(equation: Equation, *leaves: Operand) -> list[jax.Array]:
     for name in names:
         view = operands[name].view
         *instances, rows, columns = axes = range(len(view.shape))
-        is_turned = not form.windows and 0 < view.strides[rows] < view.strides[columns]
-        stored = operands[name].in_order([*instances, columns, rows] if is_turned else axes)
-        form = form.turned(name) if is_turned else form
+        is_transposed = not form.windows and 0 < view.strides[rows] < view.strides[columns]
+        stored = operands[name].in_order([*instances, columns, rows] if is_transposed else axes)
+        form = form.transposed(name) if is_transposed else form
         if not form.takes_quantized(name, stored):
             raise NotCovered("its bytes or blocks lie across taps or groups")
         has_few_rows = problem.products <= _FEW_ROWS * view.node.size
@@ -173,14 +174,14 @@ def _product(equation: Equation, *leaves: Operand) -> list[jax.Array]:
 
 @_rule("convert_element_type")
 def _convert(equation: Equation, x: _Weights) -> list[jax.Array]:
-    dtype, turned = jaxprs.aval(equation.outvars[0]).dtype, x.as_it_lies()
-    stored = turned.stored
+    dtype, transposed = jaxprs.aval(equation.outvars[0]).dtype, x.as_it_lies()
+    stored = transposed.stored
     if dtype not in dtypes.FLOATS:
         raise NotCovered("no kernel unpacks to that dtype")
     is_widened = jnp.promote_types(stored.dtype, dtype) == dtype
     if not (is_widened or stored.dtype == np.float32):
         raise NotCovered("it would round twice")
-    return [_Turned(stored if is_widened else _as_type(stored, dtype), turned.axes, dtype).floats()]
+    return [_Transposed(stored if is_widened else _as_type(stored, dtype), transposed.axes, dtype).floats()]
 
 
 # Lookups.
@@ -224,10 +225,10 @@ def _dynamic_slice(equation: Equation, x: _Weights, *starts: jax.Array) -> list[
 
 @_rule("rev")
 def _reverse(equation: Equation, x: _Weights) -> list[jax.Array]:
-    turned = x.as_it_lies()
+    transposed = x.as_it_lies()
     for axis in equation.params["dimensions"]:
-        turned = turned.selected(axis, jnp.flip)
-    return [turned.floats()]
+        transposed = transposed.selected(axis, jnp.flip)
+    return [transposed.floats()]
 
 
 @_rule("gather")
@@ -252,18 +253,18 @@ def _gather(equation: Equation, x: _Weights, indices: jax.Array) -> list[jax.Arr
         [i for i in range(rows.ndim) if i not in whole] + whole,
         jaxprs.aval(equation.outvars[0]).shape,
     )
-    turned, fills = (
+    transposed, fills = (
         x.as_it_lies().selected(axis, select),
         parameters["mode"] == lax.GatherScatterMode.FILL_OR_DROP,
     )
     if fills and np.isnan(
         parameters["fill_value"]
     ):  # Its scale says so, and a product may still read the codes.
-        stored, own = turned.stored, turned.axes[axis]
+        stored, own = transposed.stored, transposed.axes[axis]
         is_missing = jnp.expand_dims(rows.ravel() < 0, [other for other in range(rank) if other != own])
         stored = dataclasses.replace(stored, scales=jnp.where(is_missing, np.nan, stored.scales))
-        turned, fills = dataclasses.replace(turned, stored=stored), False
-    floats = jnp.moveaxis(turned.floats(), axis, 0).reshape([shape[place] for place in order])
+        transposed, fills = dataclasses.replace(transposed, stored=stored), False
+    floats = jnp.moveaxis(transposed.floats(), axis, 0).reshape([shape[place] for place in order])
     floats = floats.transpose(np.argsort(order))
     return [
         jnp.where(rows < 0, np.asarray(parameters["fill_value"], floats.dtype), floats) if fills else floats
@@ -273,11 +274,11 @@ def _gather(equation: Equation, x: _Weights, indices: jax.Array) -> list[jax.Arr
 # Control flow. The codes go in, and are dequantized inside.
 
 
-def _as_they_lie(operands: Sequence[Operand]) -> list[jax.Array | _Turned]:
+def _as_they_lie(operands: Sequence[Operand]) -> list[jax.Array | _Transposed]:
     return [x.as_it_lies() if isinstance(x, _Weights) else x for x in operands]
 
 
-def _calling(jaxpr: Jaxpr, *operands: Operand | _Turned) -> list[jax.Array]:
+def _calling(jaxpr: Jaxpr, *operands: Operand | _Transposed) -> list[jax.Array]:
     return jax.core.eval_jaxpr(*jaxprs.opened(jaxpr), *map(_floats, operands))
 
 
@@ -293,7 +294,7 @@ def _scan(equation: Equation, *operands: Operand) -> list[jax.Array]:
     constants, sliced = _as_they_lie(operands[:fixed]), fixed + carried
 
     def step(
-        state: list[jax.Array], layers: list[jax.Array | _Turned]
+        state: list[jax.Array], layers: list[jax.Array | _Transposed]
     ) -> tuple[list[jax.Array], list[jax.Array]]:
         results = _calling(parameters["jaxpr"], *constants, *state, *layers)
         return results[:carried], results[carried:]
@@ -304,14 +305,16 @@ def _scan(equation: Equation, *operands: Operand) -> list[jax.Array]:
     return [*state, *stacked]
 
 
-def _stack(x: _Turned) -> _Turned:
+def _stack(x: _Transposed) -> _Transposed:
     """With the axes of one layer, and leaves that both have the axis of the layers."""
     stored, (first, *others) = x.stored, x.axes
     quantization, layers = stored.quantization, stored.shape[0]
     if first or not others or (quantization.block_size and quantization.axis == -len(x.axes)):
         raise NotCovered("its layers share bytes or blocks")
     scales = jnp.broadcast_to(stored.scales, (layers, *stored.scales.shape[1:]))
-    return _Turned(dataclasses.replace(stored, scales=scales), tuple(axis - 1 for axis in others), x.dtype)
+    return _Transposed(
+        dataclasses.replace(stored, scales=scales), tuple(axis - 1 for axis in others), x.dtype
+    )
 
 
 @_rule("while")

@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels.problems import Pool, Product, dtypes
+from pallas_kernels.problems.broadcast import Broadcast, Shape
 from pallas_kernels.problems.formula import Operation, Scalar
-from pallas_kernels.problems.spread import Shape, Spread
 from pallas_kernels.problems.sweep import Kind
 from pallas_kernels.support.jaxprs import Equation
 
@@ -35,18 +35,18 @@ class Constant:
 
 @dataclasses.dataclass(frozen=True)
 class Map:
-    """An elementwise operation, with each operand spread over the result."""
+    """An elementwise operation, with each operand broadcast over the result."""
 
     operation: Operation
-    spreads: tuple[Spread, ...]
+    broadcasts: tuple[Broadcast, ...]
 
 
 @dataclasses.dataclass(frozen=True)
-class Fold:
-    """Along the axes that `spread` lacks. Moments have three results."""
+class Reduction:
+    """Along the axes that `broadcast` lacks. Moments have three results."""
 
     kind: Kind
-    spread: Spread
+    broadcast: Broadcast
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,7 @@ class Pick:
     number: int
 
 
-Op = Argument | Captured | Constant | Map | Fold | Move | Rearrange | Anchor | Opaque | Pick
+Op = Argument | Captured | Constant | Map | Reduction | Move | Rearrange | Anchor | Opaque | Pick
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -1,4 +1,4 @@
-"""Which kernel computes each stored value and each fold.
+"""Which kernel computes each stored value and each reduction.
 
 In the program's order, each joins the kernel that gives or reads the most of its arrays, unless something
 else that it needs has to wait for that kernel. If none will do, it starts a sweep of its own.
@@ -11,24 +11,24 @@ import operator
 from collections.abc import Collection, Iterable
 
 from cubek_jax.programs.fusion import storing
-from cubek_jax.programs.fusion.graph import Anchor, Fold, Map, Node, Readers, in_order
-from pallas_kernels.problems.spread import Cuts, Spread, cuts_in, shape_with
+from cubek_jax.programs.fusion.graph import Anchor, Map, Node, Readers, Reduction, in_order
+from pallas_kernels.problems.broadcast import Broadcast, Cuts, cuts_in, shape_with
 
-# These bound the code of one kernel, and the folds that it keeps in registers.
+# These bound the code of one kernel, and the reductions that it keeps in registers.
 _MOST_WORK, _MOST_MEMBERS = 256, 10
 
-Leaf = tuple[Node, Spread]
+Leaf = tuple[Node, Broadcast]
 
 
 @dataclasses.dataclass(eq=False)
 class Group:
-    """One kernel: an anchor with its tail, or a sweep.
+    """One kernel: an anchor with its epilogue, or a sweep.
 
     Attributes:
       bit: stands for it in a set of groups.
       waiting: the groups that run after it, and itself.
-      members: the stored maps and the folds that it sweeps.
-      cuts: those of their spreads.
+      members: the stored maps and the reductions that it sweeps.
+      cuts: those of their broadcasts.
     """
 
     bit: int
@@ -40,11 +40,11 @@ class Group:
 
 
 def expanded(roots: Collection[Node], inlined: Collection[Node]) -> tuple[list[Node], list[Leaf]]:
-    """The maps and folds that give the roots, in order, and the stored values that those read."""
+    """The maps and reductions that give the roots, in order, and the stored values that those read."""
     steps = in_order(roots, lambda node: [operand for operand in node.operands if operand in inlined])
     steps.sort(key=lambda node: node.number)
     own = set(steps)
-    leaves = (leaf for node in steps for leaf in storing.spread_operands(node) if leaf[0] not in own)
+    leaves = (leaf for node in steps for leaf in storing.broadcast_operands(node) if leaf[0] not in own)
     return steps, list(dict.fromkeys(leaves))
 
 
@@ -71,15 +71,16 @@ class _Grouping:
             self._sweep(node)
         else:
             self.needs[node] = self._needs(node.operands)
-            if node.anchor and storing.takes_tail(node):
+            if node.anchor and storing.takes_epilogue(node):
                 self.givers[node] = self.givers[node.anchor]
                 self.holders[node].append(self.givers[node])
 
     def _sweep(self, node: Node) -> None:
         steps, leaves = expanded([node], self.inlined)
-        arrays = [leaf for leaf, spread in leaves if spread.is_whole]
+        arrays = [leaf for leaf, broadcast in leaves if broadcast.is_whole]
         cuts = cuts_in(
-            [spread for _, spread in leaves] + ([node.op.spread] if isinstance(node.op, Fold) else [])
+            [broadcast for _, broadcast in leaves]
+            + ([node.op.broadcast] if isinstance(node.op, Reduction) else [])
         )
         work = sum(step.op.operation.work for step in steps if isinstance(step.op, Map))
 
@@ -88,7 +89,9 @@ class _Grouping:
             held = [
                 array for array in arrays if self.givers.get(array) is group and group in self.holders[array]
             ]
-            return self._needs(leaf for leaf, spread in leaves if not (spread.is_whole and leaf in held))
+            return self._needs(
+                leaf for leaf, broadcast in leaves if not (broadcast.is_whole and leaf in held)
+            )
 
         def admits(group: Group) -> bool:
             is_full = group.work + work > _MOST_WORK or len(group.members) >= _MOST_MEMBERS
@@ -102,7 +105,7 @@ class _Grouping:
         self._join(group, node, outside(group))
         group.members.append(node)
         group.cuts, group.work = group.cuts | cuts, group.work + work
-        for array in arrays if isinstance(node.op, Fold) else [*arrays, node]:
+        for array in arrays if isinstance(node.op, Reduction) else [*arrays, node]:
             self.holders[array] += [] if group in self.holders[array] else [group]
 
     def _started(self, anchor: Node | None) -> Group:

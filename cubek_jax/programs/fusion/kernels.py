@@ -5,26 +5,24 @@ from typing import NamedTuple
 
 from jax.typing import ArrayLike
 
+from cubek_jax.programs import gains
 from cubek_jax.programs.fusion import grouping, storing
 from cubek_jax.programs.fusion.graph import (
     Anchor,
     Captured,
     Constant,
-    Fold,
     Graph,
     Map,
     Node,
     Pick,
     Readers,
+    Reduction,
 )
 from cubek_jax.programs.fusion.grouping import Group, Leaf
 from pallas_kernels.problems import Fused, Problem, Product, Sweep, dtypes
+from pallas_kernels.problems.broadcast import Broadcast
 from pallas_kernels.problems.formula import Formula, Scalar
-from pallas_kernels.problems.spread import Spread
-from pallas_kernels.problems.sweep import Sink, Term
-
-# Below this many elements, XLA's loop takes no longer than calling a kernel, and needs no compiling of ours.
-_SMALLEST_SWEEP = 1 << 14
+from pallas_kernels.problems.sweep import Output, Term
 
 
 class Kernel(NamedTuple):
@@ -62,33 +60,31 @@ def _ours(
     """Those that gain, and any that computes a float which they do too. XLA would give that other bits."""
 
     def computed(group: Group) -> set[Node]:
-        heads = [node for node in group.anchor.operands if node in inlined] if group.anchor else []
-        steps, _ = grouping.expanded([*heads, *group.members], inlined)
+        prologues = [node for node in group.anchor.operands if node in inlined] if group.anchor else []
+        steps, _ = grouping.expanded([*prologues, *group.members], inlined)
         return {node for node in steps if dtypes.is_float(node.dtype)}
 
     others = {group: computed(group) for group in groups}
-    joining = [group for group in groups if group.anchor or _beats_xla(group.members, read_from_memory)]
+    joining = [group for group in groups if group.anchor or _gains(group.members, read_from_memory)]
     while joining:
         ours = set[Node]().union(*map(others.pop, joining))
         joining = [group for group, nodes in others.items() if not nodes.isdisjoint(ours)]
     return [group for group in groups if group not in others]
 
 
-def _beats_xla(members: Sequence[Node], read_from_memory: Collection[Node]) -> bool:
-    """XLA's folds are slow. Its maps are not, and can update a donated array in place.
-
-    But it compiles and calls a loop for each result, and a normalisation has a dozen for its channels alone.
-    """
-    if max(node.size for node in (members[0], *members[0].operands)) < _SMALLEST_SWEEP:
-        return sum(node in read_from_memory for node in members) > 1
-    return any(isinstance(node.op, Fold) or node.is_activation for node in members)
+def _gains(members: Sequence[Node], read_from_memory: Collection[Node]) -> bool:
+    return gains.sweep_gains(
+        size=max(node.size for node in (members[0], *members[0].operands)),
+        results=sum(node in read_from_memory for node in members),
+        is_update=not any(isinstance(node.op, Reduction) or node.is_activation for node in members),
+    )
 
 
 def _read_from_memory(readers: Readers, inlined: Collection[Node], groups: Sequence[Group]) -> set[Node]:
     """The stored values that have a reader outside the group that computes them."""
     homes = {node: group for group in groups for node in (group.anchor, *group.members) if node}
     homes |= {node: homes[node.anchor] for node in readers if node.anchor}
-    # The groups that evaluate each node, where None is XLA, a head or the caller.
+    # The groups that evaluate each node, where None is XLA, a prologue or the caller.
     places: dict[Node, set[Group | None]] = {}
     outside = set()
     for node in reversed(list(readers)):
@@ -111,27 +107,27 @@ class _Writer(NamedTuple):
 
     def anchored(self, anchor: Node, members: Sequence[Node]) -> Kernel:
         assert isinstance(anchor.op, Anchor)
-        core, places = anchor.op.problem, storing.head_places(anchor)
+        core, places = anchor.op.problem, storing.prologue_places(anchor)
         results = dict(self._picks(anchor, list(core.results)))
-        heads, all_terms, computed, constants = [], [], set(), {}
+        prologues, all_terms, computed, constants = [], [], set(), {}
         for name, place in places.items():
             if (operand := anchor.operands[place]) in self.inlined:
                 sweep, terms = self._sweep([operand], [operand])
-                heads.append((name, sweep))
+                prologues.append((name, sweep))
                 all_terms += terms
                 computed.add(place)
             elif isinstance(operand.op, Captured) and self._is_packed_once(operand, core):
                 constants[name] = operand.op.array
                 computed.add(place)
         operands = [operand for place, operand in enumerate(anchor.operands) if place not in computed]
-        tail = None
+        epilogue = None
         if members:
             own = results.pop("result")
             roots = [node for node in (own, *members) if node in self.read_from_memory]
-            tail, (_, *tail_terms) = self._sweep(members, roots, (own, Spread.whole(own.size)))
-            all_terms += tail_terms
-            results |= self._results(tail, roots)
-        problem = Fused(core, tuple(heads), tail, tuple(constants)) if computed or tail else core
+            epilogue, (_, *epilogue_terms) = self._sweep(members, roots, (own, Broadcast.whole(own.size)))
+            all_terms += epilogue_terms
+            results |= self._results(epilogue, roots)
+        problem = Fused(core, tuple(prologues), epilogue, tuple(constants)) if computed or epilogue else core
         operands += all_terms
         return Kernel(anchor.op.name, anchor.scope, problem, operands, results, list(constants.values()))
 
@@ -145,25 +141,27 @@ class _Writer(NamedTuple):
         steps, leaves = grouping.expanded(members, self.inlined)
         terms = [leaf for leaf in dict.fromkeys([*first, *leaves]) if not isinstance(leaf[0].op, Constant)]
         maps = [(node, node.op) for node in steps if isinstance(node.op, Map)]
-        values = [*terms, *((node, Spread.whole(node.size)) for node, _ in maps)]
+        values = [*terms, *((node, Broadcast.whole(node.size)) for node, _ in maps)]
         numbers = {leaf: number for number, leaf in enumerate(values)}
 
         def source(leaf: Leaf) -> int | Scalar:
             return leaf[0].op.scalar if isinstance(leaf[0].op, Constant) else numbers[leaf]
 
-        lines = [(op.operation, tuple(map(source, storing.spread_operands(node)))) for node, op in maps]
-        swept = [root.operands[0] if isinstance(root.op, Fold) else root for root in roots]
-        results = tuple(numbers[node, Spread.whole(node.size)] for node in swept)
-        shared = [numbers[node, Spread.whole(node.size)] for node, _ in maps if self._is_rounded(node)]
+        lines = [(op.operation, tuple(map(source, storing.broadcast_operands(node)))) for node, op in maps]
+        swept = [root.operands[0] if isinstance(root.op, Reduction) else root for root in roots]
+        results = tuple(numbers[node, Broadcast.whole(node.size)] for node in swept)
+        shared = [numbers[node, Broadcast.whole(node.size)] for node, _ in maps if self._is_rounded(node)]
         # An anchor's sums come straight from its registers.
         formula = Formula(tuple(lines), results, (*range(len(first)), *shared))
-        sinks = [
-            Sink(root.op.kind, node.dtype, root.op.spread)
-            if isinstance(root.op, Fold)
-            else Sink("store", node.dtype, Spread.whole(node.size))
+        outputs = [
+            Output(root.op.kind, node.dtype, root.op.broadcast)
+            if isinstance(root.op, Reduction)
+            else Output("store", node.dtype, Broadcast.whole(node.size))
             for root, node in zip(roots, swept, strict=True)
         ]
-        sweep = Sweep(formula, tuple(Term(node.dtype, spread) for node, spread in terms), tuple(sinks))
+        sweep = Sweep(
+            formula, tuple(Term(node.dtype, broadcast) for node, broadcast in terms), tuple(outputs)
+        )
         return sweep, [node for node, _ in terms]
 
     def _is_rounded(self, node: Node) -> bool:
@@ -171,9 +169,11 @@ class _Writer(NamedTuple):
         return node.may_contract and (node not in self.inlined or len(self.readers[node]) > 1)
 
     def _results(self, sweep: Sweep, roots: Sequence[Node]) -> Iterator[tuple[str, Node]]:
-        for i, (sink, root) in enumerate(zip(sweep.sinks, roots, strict=True)):
+        for i, (output, root) in enumerate(zip(sweep.sinks, roots, strict=True)):
             yield from (
-                self._picks(root, sink.names(i)) if sink.kind == "moments" else [(sink.names(i)[0], root)]
+                self._picks(root, output.names(i))
+                if output.kind == "moments"
+                else [(output.names(i)[0], root)]
             )
 
     def _picks(self, node: Node, names: Sequence[str]) -> Iterator[tuple[str, Node]]:

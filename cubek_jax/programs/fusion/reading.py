@@ -33,7 +33,8 @@ from pallas_kernels.problems import Array, Elementwise, Pool, Product, Quantized
 from pallas_kernels.problems.epilogue import IDENTITIES, PRIMITIVES
 from pallas_kernels.problems.formula import Operation
 from pallas_kernels.problems.sweep import Kind
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Aval, Equation, Jaxpr
 
 # A rule gives the views of the equation's results, or None to leave it opaque.
@@ -101,11 +102,11 @@ class _Reader(Builder):
 
 
 def _is_plain(aval: object) -> bool:
-    return isinstance(aval, Aval) and aval.dtype in _DTYPES and aval.size > 0 and compat.is_on_device(aval)
+    return isinstance(aval, Aval) and aval.dtype in _DTYPES and aval.size > 0 and traces.is_on_device(aval)
 
 
 def _rule_for(equation: Equation) -> Rule | None:
-    if compat.is_annotated(equation) or not jaxprs.is_understood(equation):
+    if traces.is_annotated(equation) or not jaxprs.is_understood(equation):
         return None
     # Until it is differentiated, a checkpoint is only a call.
     if equation.primitive.name in jaxprs.CALLS or equation.params.get("differentiated") is False:
@@ -179,9 +180,11 @@ def _rearrange(reader: _Reader, equation: Equation, *operands: View) -> list[Vie
             parameters[name] = (
                 tuple(sorted(map(order.index, value))) if np.ndim(value) else order.index(value)
             )
-    turned = [operand.taken(order) if operand.shape else operand for operand in operands]
-    op = Rearrange(Operation(equation.primitive, tuple(parameters.items())), tuple(x.shape for x in turned))
-    nodes = [views.dense(reader, operand) for operand in turned]
+    transposed = [operand.taken(order) if operand.shape else operand for operand in operands]
+    op = Rearrange(
+        Operation(equation.primitive, tuple(parameters.items())), tuple(x.shape for x in transposed)
+    )
+    nodes = [views.dense(reader, operand) for operand in transposed]
     if (earlier := _reversal(nodes[0])) and earlier.op == op:
         results = list(earlier.operands)
     else:
@@ -237,7 +240,7 @@ def _converted(reader: _Reader, x: View, dtype: np.dtype) -> View:
     if (value := arithmetic.constant_of(x)) is not None and dtypes.is_float(dtype):
         with np.errstate(over="ignore"):
             return View(reader.constant(value, dtype), x.axes)
-    return arithmetic.mapped(reader, arithmetic.conversion(dtype), [x], dtype)
+    return arithmetic.mapped(reader, Operation.conversion(dtype), [x], dtype)
 
 
 @_rule("pow")
@@ -255,14 +258,14 @@ def _equal(reader: _Reader, equation: Equation, x: View, y: View) -> list[View]:
     (equal,) = _elementwise(reader, equation, x, y)
     node = equal.node
     assert isinstance(node.op, Map)
-    (term, extreme), (spread, whole) = node.operands, node.op.spreads
+    (term, extreme), (broadcast, whole) = node.operands, node.op.broadcasts
     if not (isinstance(extreme.op, Map) and extreme.op.operation.name in ("max", "min") and whole.is_whole):
         return [equal]
-    pairs = list(zip(extreme.operands, extreme.op.spreads, strict=True))
-    if (term, spread) not in pairs:
+    pairs = list(zip(extreme.operands, extreme.op.broadcasts, strict=True))
+    if (term, broadcast) not in pairs:
         return [equal]
-    nodes, spreads = zip(*(pairs if pairs[0] == (term, spread) else pairs[::-1]), strict=True)
-    op = Map(Operation(lax.ge_p if extreme.op.operation.name == "max" else lax.le_p), spreads)
+    nodes, broadcasts = zip(*(pairs if pairs[0] == (term, broadcast) else pairs[::-1]), strict=True)
+    op = Map(Operation(lax.ge_p if extreme.op.operation.name == "max" else lax.le_p), broadcasts)
     return [View(reader.node(op, nodes, extreme.shape, node.dtype, node.is_activation), equal.axes)]
 
 
@@ -271,15 +274,15 @@ def _reduce(reader: _Reader, equation: Equation, x: View) -> list[View] | None:
     kind: Any = equation.primitive.name.removeprefix("reduce_")
     if not dtypes.is_float(dtype := x.node.dtype):
         return None
-    return [_folded(reader, kind, x, equation.params["axes"], dtype)]
+    return [_reduced(reader, kind, x, equation.params["axes"], dtype)]
 
 
-def _folded(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: np.dtype) -> View:
+def _reduced(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: np.dtype) -> View:
     """A half type is summed in f32, and rounded once."""
-    folding: arithmetic.Folding = functools.partial(arithmetic.fold, reader, kind)
+    reducing: arithmetic.Reducing = functools.partial(arithmetic.reduction, reader, kind)
     if kind == "sum":
-        x, folding = _converted(reader, x, dtypes.accumulator(x.node.dtype)), moments.Sums(reader).of
-    return _converted(reader, arithmetic.folded(reader, kind, x, axes, folding), dtype)
+        x, reducing = _converted(reader, x, dtypes.accumulator(x.node.dtype)), moments.Sums(reader).of
+    return _converted(reader, arithmetic.reduced(reader, kind, x, axes, reducing), dtype)
 
 
 # Anchors.
@@ -331,7 +334,7 @@ def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | 
         case Product() | Pool():
             return _anchor(reader, options.name, problem, operands)
         case Reduction() if dtypes.is_float(problem.accumulator):
-            total = _folded(reader, "sum", operands[0], problem.axes, problem.result.dtype)
+            total = _reduced(reader, "sum", operands[0], problem.axes, problem.result.dtype)
             return [views.reshaped(reader, total, problem.result.shape)]
         case Elementwise() if not problem.function.lacking("cpu", lambda step: set(step.dtypes) <= _DTYPES):
             pairs = zip(operands, problem.function.arguments, strict=True)
@@ -352,7 +355,7 @@ def _as_they_lie(problem: Product, operands: Sequence[View]) -> tuple[Product, S
         if not lying[slot].is_dense and (view := lying[slot].taken([*instances, columns, rows])).is_dense:
             stored: dict[str, Any] = {slot: Array(view.shape, view.node.dtype)}
             problem, lying[slot] = (
-                dataclasses.replace(problem, form=problem.form.turned(slot), **stored),
+                dataclasses.replace(problem, form=problem.form.transposed(slot), **stored),
                 view,
             )
     return problem, list(lying.values())

@@ -14,8 +14,9 @@ from cubek_jax.programs.fusion import storing
 from cubek_jax.programs.fusion.graph import Graph, Node, in_order
 from cubek_jax.programs.fusion.kernels import Kernel
 from pallas_kernels.problems import dtypes, formula, sweep
-from pallas_kernels.problems.spread import Shape, cuts_of
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.problems.broadcast import Shape, cuts_of
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import traces
 
 _BF16 = jnp.finfo(jnp.bfloat16)
 Value = Any  # An array, a token or a ref, or a list of the results of one node.
@@ -52,25 +53,25 @@ def run(
 def _shared_products(order: Sequence[Node], givers: Mapping[Node, Kernel]) -> set[Node]:
     """The products of XLA's that must have the same bits for all their readers.
 
-    Those are `exact` that a kernel or a fold reads, that are tested for equality, or that are spread.
+    Those are `exact` that a kernel or a reduction reads, that are tested for equality, or that are broadcast.
     """
     readers, exact = collections.Counter[Node](), set[Node]()
     for node in reversed(order):
         operands = givers.get(node, node).operands
         readers.update(operands)
         is_copy = isinstance(node.op, nodes.Move | nodes.Rearrange | nodes.Pick)
-        if node in givers or isinstance(node.op, nodes.Fold) or (is_copy and node in exact):
+        if node in givers or isinstance(node.op, nodes.Reduction) or (is_copy and node in exact):
             exact.update(operands)
         elif isinstance(node.op, nodes.Map):
-            # A statistic is read both by the array that it is spread over, and by the other statistics.
-            pairs = storing.spread_operands(node)
+            # A statistic is read both by the array that it is broadcast over, and by the other statistics.
+            pairs = storing.broadcast_operands(node)
             is_test = node.op.operation.name in ("eq", "ne")
-            exact.update(operand for operand, spread in pairs if is_test or not spread.is_whole)
+            exact.update(operand for operand, broadcast in pairs if is_test or not broadcast.is_whole)
     return {node for node in exact if node.may_contract and readers[node] > 1}
 
 
 def _launched(kernel: Kernel, launch: fused.Launch, arrays: Sequence[jax.Array]) -> dict[Node, jax.Array]:
-    with compat.in_scope(kernel.scope), jax.transfer_guard("allow"):
+    with traces.in_scope(kernel.scope), jax.transfer_guard("allow"):
         given = launch(kernel.name, kernel.problem, kernel.constants, arrays)
     results = dict(zip(kernel.problem.results, given, strict=True))
     return {node: results[name] for name, node in kernel.results.items()}
@@ -94,25 +95,25 @@ def _in_lax(node: Node, operands: Sequence[Value]) -> Value:
             return scalar.value
         case nodes.Pick(number):
             return operands[0][number]
-        case nodes.Map(operation, spreads):
-            shapes = [spread.within(node.shape) if spread.count > 1 else () for spread in spreads]
+        case nodes.Map(operation, broadcasts):
+            shapes = [broadcast.within(node.shape) if broadcast.count > 1 else () for broadcast in broadcasts]
             value = operation(list(map(_shaped, operands, shapes)), node.shape)
             # XLA would leave out the rounding of an operation that is widened at once.
             return lax.reduce_precision(value, _BF16.nexp, _BF16.nmant) if _widens_rounded(node) else value
-        case nodes.Fold(kind, spread):
+        case nodes.Reduction(kind, broadcast):
             own = node.operands[0].shape
-            shape = own if spread.cuts <= cuts_of(own) else spread.shape
-            axes = [axis for axis, has in enumerate(spread.over(shape)) if not has]
-            results = sweep.fold(kind, _shaped(operands[0], shape), axes)
+            shape = own if broadcast.cuts <= cuts_of(own) else broadcast.shape
+            axes = [axis for axis, has in enumerate(broadcast.over(shape)) if not has]
+            results = sweep.reduction(kind, _shaped(operands[0], shape), axes)
             return results if kind == "moments" else results[0]
         case nodes.Move(pieces):
             order = sorted((i for i, (_, stride) in enumerate(pieces) if stride), key=lambda i: -pieces[i][1])
             source = _shaped(operands[0], tuple(pieces[i][0] for i in order))
-            turned = lax.transpose(source, [order.index(i) for i in sorted(order)])
-            return lax.broadcast_in_dim(turned, [size for size, _ in pieces], sorted(order))
+            transposed = lax.transpose(source, [order.index(i) for i in sorted(order)])
+            return lax.broadcast_in_dim(transposed, [size for size, _ in pieces], sorted(order))
         case nodes.Rearrange(operation, shapes):
             results = operation.primitive.bind(*map(_shaped, operands, shapes), **dict(operation.parameters))
             return results if operation.primitive.multiple_results else [results]
         case nodes.Opaque(equation):
-            return compat.rebind(equation, list(map(_shaped, operands, jaxprs.shapes(equation.invars))))
+            return traces.rebind(equation, list(map(_shaped, operands, jaxprs.shapes(equation.invars))))
     raise AssertionError(f"{node.op} is a kernel's")

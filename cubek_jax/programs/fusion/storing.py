@@ -8,14 +8,14 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from cubek_jax.programs.fusion.graph import Anchor, Fold, Map, Node, Readers
+from cubek_jax.programs.fusion.graph import Anchor, Map, Node, Readers, Reduction
 from pallas_kernels import native
 from pallas_kernels.problems import Pool, Product, Quantized
+from pallas_kernels.problems.broadcast import Broadcast, Cuts, cuts_in, cuts_of, shape_with
 from pallas_kernels.problems.epilogue import PRIMITIVES
 from pallas_kernels.problems.geometry import MAX_AXIS
-from pallas_kernels.problems.spread import Cuts, Spread, cuts_in, cuts_of, shape_with
 
-# XLA folds or broadcasts a smaller array in about a microsecond.
+# XLA reduces or broadcasts a smaller array in about a microsecond.
 _SMALLEST = 1 << 12
 # In elements. Along a shorter last axis, most of a vector would be idle.
 _SHORTEST_ROW = 8
@@ -32,16 +32,16 @@ MOST_COPIES = 2
 
 
 def is_swept(node: Node) -> bool:
-    """Whether the kernels evaluate this map or fold, and at least as fast as XLA."""
+    """Whether the kernels evaluate this map or reduction, and at least as fast as XLA."""
     if isinstance(node.op, Map):
-        name, spreads = node.op.operation.name, node.op.spreads
+        name, broadcasts = node.op.operation.name, node.op.broadcasts
         if "cpu" not in PRIMITIVES[name] or name in native.SCALAR_FUNCTIONS:
             return False
-    elif isinstance(node.op, Fold):
-        spreads = (node.op.spread,)
+    elif isinstance(node.op, Reduction):
+        broadcasts = (node.op.broadcast,)
     else:
         return False
-    size, cuts = spreads[0].size, cuts_in(spreads)
+    size, cuts = broadcasts[0].size, cuts_in(broadcasts)
     is_by_channel = isinstance(node.op, Map) and not cuts
     return (is_by_channel or size >= _SMALLEST) and size <= MAX_AXIS and _has_shape(size, cuts)
 
@@ -51,12 +51,12 @@ def _has_shape(size: int, cuts: Cuts) -> bool:
     return shape is not None and shape[-1] >= _SHORTEST_ROW
 
 
-def takes_tail(node: Node) -> bool:
+def takes_epilogue(node: Node) -> bool:
     """Whether it is the result of an anchor that can sweep it. A weight's update is left to XLA, in place."""
     return bool(node.anchor and node.is_activation)
 
 
-def head_places(anchor: Node) -> dict[str, int]:
+def prologue_places(anchor: Node) -> dict[str, int]:
     """The operands that it can compute as it loads them, and where each is among its leaves."""
     assert isinstance(anchor.op, Anchor)
     places, place = {}, 0
@@ -74,10 +74,10 @@ def cuts_for(problem: Product | Pool, shape: Sequence[int]) -> Cuts:
     )
 
 
-def spread_operands(node: Node) -> Iterator[tuple[Node, Spread]]:
-    """Those of a map or a fold."""
-    spreads = node.op.spreads if isinstance(node.op, Map) else [Spread.whole(node.operands[0].size)]
-    return zip(node.operands, spreads, strict=True)
+def broadcast_operands(node: Node) -> Iterator[tuple[Node, Broadcast]]:
+    """Those of a map or a reduction."""
+    broadcasts = node.op.broadcasts if isinstance(node.op, Map) else [Broadcast.whole(node.operands[0].size)]
+    return zip(node.operands, broadcasts, strict=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,7 +105,7 @@ def inlined(readers: Readers) -> set[Node]:
     expressions: dict[Node, _Expression] = {}
     for node in filter(swept.__contains__, readers):
         expression = _expression(node, expressions)
-        size = node.operands[0].size if isinstance(node.op, Fold) else node.size
+        size = node.operands[0].size if isinstance(node.op, Reduction) else node.size
         is_too_long = expression.work > _LONGEST_FORMULA or len(expression.arrays) > _MOST_ARRAYS
         if is_too_long or not _has_shape(size, expression.cuts):
             for operand in node.operands:
@@ -122,12 +122,12 @@ def _pinned(readers: Readers, swept: set[Node]) -> Iterator[Node]:
         if None in own:
             yield node
         if isinstance(node.op, Anchor):
-            heads = head_places(node).values()
-            yield from (operand for place, operand in enumerate(node.operands) if place not in heads)
+            prologues = prologue_places(node).values()
+            yield from (operand for place, operand in enumerate(node.operands) if place not in prologues)
         elif node not in swept:
             yield from node.operands
         else:
-            yield from (operand for operand, spread in spread_operands(node) if not spread.is_whole)
+            yield from (operand for operand, broadcast in broadcast_operands(node) if not broadcast.is_whole)
 
 
 def _users(readers: Readers, free: set[Node]) -> dict[Node, set[Node | None]]:
@@ -146,10 +146,14 @@ def _has_one_sweep(users: set[Node | None]) -> bool:
 
 
 def _expression(node: Node, known: Mapping[Node, _Expression]) -> _Expression:
-    operands = list(spread_operands(node))
+    operands = list(broadcast_operands(node))
     parts = [known[operand] for operand, _ in operands if operand in known]
-    arrays = [operand for operand, spread in operands if spread.is_whole and operand not in known]
-    cuts = node.op.spread.cuts if isinstance(node.op, Fold) else cuts_in(spread for _, spread in operands)
+    arrays = [operand for operand, broadcast in operands if broadcast.is_whole and operand not in known]
+    cuts = (
+        node.op.broadcast.cuts
+        if isinstance(node.op, Reduction)
+        else cuts_in(broadcast for _, broadcast in operands)
+    )
     return _Expression(
         frozenset([node]).union(*(part.maps for part in parts)),
         frozenset(arrays).union(*(part.arrays for part in parts)),
@@ -161,17 +165,17 @@ def _is_worth_storing(node: Node, expression: _Expression, users: Mapping[Node, 
     if _has_one_sweep(users[node]):
         return False
     # It takes the place of an anchor's result, which nothing else reads.
-    if any(takes_tail(array) and users[array] == {node} for array in expression.arrays):
+    if any(takes_epilogue(array) and users[array] == {node} for array in expression.arrays):
         return True
     kinds = [user.op for user in users[node] if user]
-    # Its folds will share one sweep.
-    loads = sum(isinstance(op, Map) for op in kinds) + any(isinstance(op, Fold) for op in kinds)
+    # Its reductions will share one sweep.
+    loads = sum(isinstance(op, Map) for op in kinds) + any(isinstance(op, Reduction) for op in kinds)
     again = loads * (expression.cost - node.dtype.itemsize)
     for anchor in users[node]:
         if anchor and isinstance(anchor.op, Anchor):
             problem = anchor.op.problem
             for name in (
-                name for name, place in head_places(anchor).items() if anchor.operands[place] is node
+                name for name, place in prologue_places(anchor).items() if anchor.operands[place] is node
             ):
                 if not expression.cuts <= cuts_for(problem, problem.operands[name].shape):
                     return True

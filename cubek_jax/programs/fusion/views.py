@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from cubek_jax.programs.fusion.graph import Builder, Move, Node
-from pallas_kernels.problems.spread import Cuts, Shape, Spread, cuts_of, shape_with, strides_of
+from pallas_kernels.problems.broadcast import Broadcast, Cuts, Shape, cuts_of, shape_with, strides_of
 
 Piece = tuple[int, int]  # A size above 1, and its stride in the node, which is 0 where that is broadcast.
 
@@ -29,9 +29,9 @@ class View:
         return View(node, tuple((piece,) if piece[0] != 1 else () for piece in pieces))
 
     @staticmethod
-    def spread(node: Node, spread: Spread, shape: Shape) -> "View":
-        """The node broadcast to `shape`, which has the cuts of `spread`."""
-        return View.of(node, spread.within(shape)).placed(shape, range(len(shape)))
+    def broadcast(node: Node, broadcast: Broadcast, shape: Shape) -> "View":
+        """The node broadcast to `shape`, which has the cuts of `broadcast`."""
+        return View.of(node, broadcast.within(shape)).placed(shape, range(len(shape)))
 
     @functools.cached_property
     def shape(self) -> Shape:

@@ -1,4 +1,4 @@
-"""Keeps in f32 the bf16 work whose result is widened or folded, as XLA does.
+"""Keeps in f32 the bf16 work whose result is widened or reduced, as XLA does.
 
 Rounding there would cost both digits and time: `sigmoid(8)` is 1 in bf16, and the log of `1 - 1` is infinite.
 A value still has one definition. Whatever reads it as bf16 gets the rounding of what the others get.
@@ -9,12 +9,10 @@ import dataclasses
 import jax.numpy as jnp
 import numpy as np
 
-from cubek_jax.programs.fusion import arithmetic
 from cubek_jax.programs.fusion.graph import (
     Anchor,
     Builder,
     Constant,
-    Fold,
     Graph,
     Map,
     Node,
@@ -22,9 +20,11 @@ from cubek_jax.programs.fusion.graph import (
     Opaque,
     Pick,
     Readers,
+    Reduction,
 )
 from pallas_kernels.problems import Array, Product, dtypes
-from pallas_kernels.problems.spread import Spread
+from pallas_kernels.problems.broadcast import Broadcast
+from pallas_kernels.problems.formula import Operation
 
 _BF16, _F32 = np.dtype(jnp.bfloat16), dtypes.FLOAT32
 # These ask for the rounded value: they read its bits, or jump where it does.
@@ -36,25 +36,25 @@ _TAKE_ROUNDED = {
 
 def _chosen(readers: Readers) -> tuple[set[Node], set[Node]]:
     """The nodes to compute in f32, and those of them that no reader needs rounded."""
-    wide, unrounded, only_folded = set[Node](), set[Node](), set[Node]()
+    wide, unrounded, only_reduced = set[Node](), set[Node](), set[Node]()
     for node, own in reversed(list(readers.items())):
-        if isinstance(node.op, Map) and all(_folds(reader) or reader in only_folded for reader in own):
-            only_folded.add(node)
-        if _can_be_wide(node) or (node in only_folded and _ends_f32_work(node, readers)):
-            if all(reader in wide or _widens(reader) for reader in own) and not _meets_its_fold(
+        if isinstance(node.op, Map) and all(_reduces(reader) or reader in only_reduced for reader in own):
+            only_reduced.add(node)
+        if _can_be_wide(node) or (node in only_reduced and _ends_f32_work(node, readers)):
+            if all(reader in wide or _widens(reader) for reader in own) and not _meets_its_reduction(
                 node, readers
             ):
                 unrounded.add(node)
-            if node in unrounded or any(_widens(reader) or _folds(reader) for reader in own):
+            if node in unrounded or any(_widens(reader) or _reduces(reader) for reader in own):
                 wide.add(node)
     return wide, unrounded
 
 
-def _meets_its_fold(node: Node, readers: Readers) -> bool:
+def _meets_its_reduction(node: Node, readers: Readers) -> bool:
     """Whether it may be compared with its own mean or maximum. Then all must read it rounded, as that is."""
-    own = {reader for reader in readers[node] if reader and isinstance(reader.op, Map | Fold)}
+    own = {reader for reader in readers[node] if reader and isinstance(reader.op, Map | Reduction)}
     return len(own) > 1 and any(
-        _folds(reader) or (_widens(reader) and any(map(_folds, readers[reader]))) for reader in own
+        _reduces(reader) or (_widens(reader) and any(map(_reduces, readers[reader]))) for reader in own
     )
 
 
@@ -72,7 +72,7 @@ def widened(graph: Graph) -> Graph:
     def converted(node: Node, dtype: np.dtype) -> Node:
         if isinstance(node.op, Constant):
             return builder.constant(node.op.scalar.value, dtype)
-        op = Map(arithmetic.conversion(dtype), (Spread.whole(node.size),))
+        op = Map(Operation.conversion(dtype), (Broadcast.whole(node.size),))
         return node if node.dtype == dtype else copied(node, op, [node], dtype)
 
     def widened_operand(node: Node) -> Node:
@@ -87,7 +87,9 @@ def widened(graph: Graph) -> Graph:
             is_cast = node.name == "convert_element_type"
             in_f32[node] = operands[0] if is_cast else copied(node, node.op, operands, _F32)
             copies[node] = converted(in_f32[node], _BF16)
-        elif _widens(node) and node.operands[0] in wide and not _meets_its_fold(node.operands[0], readers):
+        elif (
+            _widens(node) and node.operands[0] in wide and not _meets_its_reduction(node.operands[0], readers)
+        ):
             copies[node] = converted(in_f32[node.operands[0]], node.dtype)
         elif any(reader in wide and reader.op == Pick(0) for reader in own if reader):
             op = _summing_into_f32(node.op)
@@ -104,8 +106,8 @@ def _widens(node: Node | None) -> bool:
     return bool(node and node.name == "convert_element_type" and node.dtype in dtypes.FLOATS[:2])
 
 
-def _folds(node: Node | None) -> bool:
-    return bool(node and isinstance(node.op, Fold))
+def _reduces(node: Node | None) -> bool:
+    return bool(node and isinstance(node.op, Reduction))
 
 
 def _can_be_wide(node: Node) -> bool:

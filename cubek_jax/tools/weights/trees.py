@@ -19,7 +19,7 @@ from cubek_jax.tools.weights import choosing, nodes
 from cubek_jax.tools.weights.choosing import NARROWEST
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.quantization import KINDS
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import private
 
 Tree = TypeVar("Tree")
 
@@ -107,7 +107,7 @@ def _is_float_array(leaf: Any) -> bool:
 
 def _has_codes(leaf: jax.Array) -> bool:
     """An array with an infinity is a mask, and would become NaNs."""
-    return min(leaf.shape, default=0) > 0 and not (compat.is_eager() and not jnp.isfinite(leaf).all())
+    return min(leaf.shape, default=0) > 0 and not (private.is_eager() and not jnp.isfinite(leaf).all())
 
 
 def _defaults(tree: object, floats: Sequence[tuple[KeyPath, jax.Array]], kind: str) -> dict[int, _Choice]:
@@ -159,7 +159,7 @@ def _quantized(x: jax.Array, kind: str, block_size: int | EllipsisType | None) -
         return _usual_block(x.shape, axis, has_few_bits) if block_size is ... else block_size
 
     axis, *others = _axes(x.shape)
-    if others and has_few_bits and (size := size_along(axis)) and compat.is_eager():
+    if others and has_few_bits and (size := size_along(axis)) and private.is_eager():
         usual, other = (_coarseness(x, size, each) for each in (axis, *others))
         axis = others[0] if other < _CLEARLY_BETTER * usual else axis
     return quantize(

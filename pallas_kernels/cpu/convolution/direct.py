@@ -14,12 +14,12 @@
 """
 
 from pallas_kernels.cpu.matmul import routine as matmul
+from pallas_kernels.cpu.matmul.blocking import contraction
 from pallas_kernels.planning import tuning
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Product
-from pallas_kernels.problems.contraction import contract
 
 # Where another algorithm was asked for, this one must save enough to be measured: 5 microseconds.
 _CYCLES_WORTH_OVERRULING = 15_000
@@ -32,11 +32,11 @@ def _is_allowed(problem: Product, blueprint: Blueprint | None, device: Cpu) -> b
 
 
 def is_dense(problem: Product, blueprint: Blueprint | None, device: Cpu) -> bool:
-    return _is_allowed(problem, blueprint, device) and not contract(problem).shares_columns
+    return _is_allowed(problem, blueprint, device) and not contraction(problem).shares_columns
 
 
 def is_depthwise(problem: Product, blueprint: Blueprint | None, device: Cpu) -> bool:
-    return _is_allowed(problem, blueprint, device) and contract(problem).shares_columns
+    return _is_allowed(problem, blueprint, device) and contraction(problem).shares_columns
 
 
 def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:

@@ -2,28 +2,29 @@
 
     for each place on the outer axes, and each run of rows:
       for each chunk of columns:
-        for each row of the run:        the folds stay in registers
+        for each row of the run:        the reductions stay in registers
           load the terms, evaluate the formula, store or accumulate
 
-A fold leaves its registers after the loops along the innermost axes that it folds, and is merged into the
-block's partial result. That lies in scratch until the end, since next to another core's it would be several
-times slower. XLA merges those of all blocks, in a fixed order. For moments, an earlier round of the same
-loops finds the block's mean, which serves as its pivot.
+A reduction leaves its registers after the loops along its innermost axes, and is merged into the block's
+partial result. That lies in scratch until the end, since next to another core's it would be several times
+slower. XLA merges those of all blocks, in a fixed order. For moments, an earlier round of the same loops
+finds the block's mean, which serves as its pivot.
 """
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
 
-from pallas_kernels.cpu.call import Blocked
+from pallas_kernels.cpu.blocks import Blocked, Span
+from pallas_kernels.cpu.dynamic import Dynamic, value
+from pallas_kernels.cpu.fusion import factors
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import (
     Index,
@@ -37,113 +38,69 @@ from pallas_kernels.language.indices import (
     span,
     steps,
 )
-from pallas_kernels.problems import Array, Results, dtypes
+from pallas_kernels.problems import Results, dtypes
+from pallas_kernels.problems.broadcast import Broadcast, Shape
+from pallas_kernels.problems.formula import Formula
 from pallas_kernels.problems.geometry import cdiv
-from pallas_kernels.problems.spread import Shape, Spread
-from pallas_kernels.problems.sweep import Sink, Sweep
+from pallas_kernels.problems.sweep import Kind, Sweep
 
-# Enough rows to make little of merging their folds, and few enough for the prefetcher to follow each.
+# Enough rows to make little of merging their reductions, and few enough for the prefetcher to follow each.
 _RUN = 8
 # Independent vectors hide each other's latency. A long formula needs fewer, and would spill with more.
 _MOST_VECTORS, _LONG_FORMULA = 4, 32
+_MANY_CHUNKS = 8  # Beside so many, a last one that is mostly empty matters little.
+
+# A pivot sums this much of each value, so that no block's can overflow. A power of two is exact.
+_SHARE = 2.0**-31
 
 _COMBINE = {"sum": lax.add, "max": lax.max, "min": lax.min}
 _NEUTRAL = {"sum": 0, "max": -np.inf, "min": np.inf}
 
 Totals = dict[str, jax.Array]
+Varies = tuple[bool, ...]  # Along which axes an array is not broadcast.
 
 
 def chunk_width(sweep: Sweep, columns: int, lanes: int) -> int:
-    """The columns in a chunk: all of them, or as many vectors as divide them best."""
+    """The columns in a chunk: all of a few, or else whole vectors. Each width is one more kernel."""
     most = _MOST_VECTORS if sweep.work < _LONG_FORMULA else _MOST_VECTORS // 2
-    if columns <= most * lanes:
+    if columns < 2 * lanes:
         return columns
-    return lanes * next(count for count in range(most, 0, -1) if cdiv(columns, lanes) % count == 0)
+    return lanes * (most if columns % (most * lanes) == 0 or columns > _MANY_CHUNKS * most * lanes else 2)
 
 
-@dataclasses.dataclass(frozen=True)
-class Blocks:
-    """A sweep's elements as an array of `shape`, cut into blocks.
+class _Output(NamedTuple):
+    """An output, without its sizes."""
 
-    Attributes:
-      numbers: the index map, which gives the number of a grid point's block on each axis.
-      width: the columns in a chunk. It divides the block's.
-    """
+    kind: Kind
+    accumulator: np.dtype
+    varies: Varies
+    names: Sequence[str]
 
-    sweep: Sweep
-    shape: Shape
-    block: Shape
-    numbers: Callable[..., Indexer]
+
+class Loops(NamedTuple):
+    """What a kernel knows of a sweep. A chunk has `width` columns, and may be `ragged` at the array's end."""
+
+    formula: Formula
+    terms: tuple[Varies, ...]
+    outputs: tuple[_Output, ...]
     width: int
+    is_ragged: bool
 
-    @property
-    def counts(self) -> Shape:
-        return tuple(map(cdiv, self.shape, self.block))
-
-    @property
-    def operands(self) -> dict[str, Blocked]:
-        return {
-            name: self._blocked(term.spread, term.dtype, [1] * len(self.shape))
-            for name, term in zip(self.sweep.operands, self.sweep.terms, strict=True)
-        }
-
-    @property
-    def partial_results(self) -> dict[str, Blocked]:
-        """Along a folded axis they have one element for each block."""
-        return {
-            name: self._blocked(sink.spread, sink.accumulator, self.counts)
-            for i, sink in enumerate(self.sweep.sinks)
-            for name in sink.names(i)
-        }
-
-    @property
-    def scratch(self) -> dict[str, Array]:
-        return {
-            name: Array(tuple(np.where(varies, self.block, 1).tolist()), sink.accumulator)
-            for name, (sink, varies) in self._folds.items()
-        }
-
-    @functools.cached_property
-    def _folds(self) -> dict[str, tuple[Sink, tuple[bool, ...]]]:
-        return {
-            name: (sink, sink.spread.over(self.shape))
-            for i, sink in enumerate(self.sweep.sinks)
-            for name in sink.names(i)
-            if sink.kind != "store"
-        }
-
-    def _blocked(self, spread: Spread, dtype: np.dtype, sizes_elsewhere: Sequence[int]) -> Blocked:
-        varies = spread.over(self.shape)
-        shape = tuple(np.where(varies, self.shape, sizes_elsewhere).tolist())
-
-        def numbers(*along_grid: jax.Array) -> Indexer:
-            pairs = zip(self.numbers(*along_grid), shape, strict=True)
-            return tuple(number if size > 1 else int32(0) for number, size in pairs)
-
-        return Blocked(shape, dtype, pl.BlockSpec(np.where(varies, self.block, 1).tolist(), numbers))
-
-    def run(
-        self, along_grid: Sequence[jax.Array], terms: Sequence[Ref], outputs: Refs, scratch: Refs
-    ) -> None:
-        """Sweeps the block of a grid point. A result that is missing from `outputs` is not stored."""
-        extents = [
-            extent(size, Traced(number) * length, length) if size > length else size  # type: ignore[arg-type]
-            for size, length, number in zip(self.shape, self.block, self.numbers(*along_grid), strict=True)
-        ]
+    def run(self, extents: Sequence[Index], terms: Sequence[Ref], outputs: Refs, scratch: Refs) -> None:
+        """Sweeps a block. A result that is missing from `outputs` is not stored."""
         for is_for_pivots in (True, False):
             this_round = _Round(self, extents, terms, {**outputs, **scratch}, is_for_pivots)
-            if this_round.folds or not is_for_pivots:
+            if this_round.reductions or not is_for_pivots:
                 this_round.run()
-        for varies in dict.fromkeys(varies for _, varies in self._folds.values()):
-            names = [name for name, (_, own) in self._folds.items() if own == varies]
+        reductions = [output for output in self.outputs if output.kind != "store"]
+        for varies in dict.fromkeys(reduction.varies for reduction in reductions):
+            names = [
+                name for reduction in reductions if reduction.varies == varies for name in reduction.names
+            ]
             self._copy([(scratch[name], outputs[name]) for name in names], varies, extents)
 
     def _copy(
-        self,
-        pairs: Sequence[tuple[Ref, Ref]],
-        varies: Sequence[bool],
-        extents: Sequence[Index],
-        *place: Index,
+        self, pairs: Sequence[tuple[Ref, Ref]], varies: Varies, extents: Sequence[Index], *place: Index
     ) -> None:
         """From the first ref of each pair to the second. It loops along the next axis that has no place."""
         if (axis := len(place)) == len(varies):
@@ -155,29 +112,116 @@ class Blocks:
         count = steps(extents[axis], length) if varies[axis] else 1
         loops.each(count, lambda i: self._copy(pairs, varies, extents, *place, i * length))
 
+
+@dataclasses.dataclass(frozen=True)
+class Blocks:
+    """A sweep's elements as an array that is cut into blocks, side by side."""
+
+    sweep: Sweep
+    spans: tuple[Span, ...]
+    width: int
+
+    @functools.cached_property
+    def shape(self) -> Shape:
+        return tuple(value(along.size) for along in self.spans)
+
+    @functools.cached_property
+    def block(self) -> Shape:
+        return tuple(1 if along.length is None else value(along.length) for along in self.spans)
+
+    @functools.cached_property
+    def loops(self) -> Loops:
+        outputs = (
+            _Output(
+                output.kind, output.accumulator, varying(output.broadcast, self.shape, True), output.names(i)
+            )
+            for i, output in enumerate(self.sweep.sinks)
+        )
+        terms = (varying(term.broadcast, self.shape) for term in self.sweep.terms)
+        return Loops(
+            factors.dynamic(self.sweep.formula),
+            tuple(terms),
+            tuple(outputs),
+            self.width,
+            self.spans[-1].overhangs,
+        )
+
+    @property
+    def operands(self) -> dict[str, Blocked]:
+        return {
+            name: Blocked(broadcast_spans(self.spans, varies), term.dtype)
+            for name, term, varies in zip(
+                self.sweep.operands, self.sweep.terms, self.loops.terms, strict=True
+            )
+        }
+
+    @functools.cached_property
+    def partial_results(self) -> dict[str, Blocked]:
+        """Along a reduced axis they have one element for each block."""
+        reduced = [
+            Span(Dynamic(cdiv(size, length)), 1, ((along.terms[0][0], 1),)) if along.terms else Span.whole(1)
+            for along, size, length in zip(self.spans, self.shape, self.block, strict=True)
+        ]
+        return {
+            name: Blocked(
+                tuple(
+                    own if has else other
+                    for own, other, has in zip(self.spans, reduced, output.varies, strict=True)
+                ),
+                output.accumulator,
+            )
+            for output in self.loops.outputs
+            for name in output.names
+        }
+
+    @property
+    def scratch(self) -> dict[str, Blocked]:
+        return {
+            name: self.one_block(output.accumulator, output.varies)
+            for output in self.loops.outputs
+            for name in output.names
+            if output.kind != "store"
+        }
+
+    def one_block(self, dtype: np.dtype, varies: Varies) -> Blocked:
+        return Blocked.whole(
+            [1 if along.length is None else along.length for along in broadcast_spans(self.spans, varies)],
+            dtype,
+        )
+
     def merged(self, partial: Results) -> Results:
         """The sweep's results, from the partial ones."""
         results: Results = {}
-        for i, sink in enumerate(self.sweep.sinks):
-            parts = [partial[name] for name in sink.names(i)]
-            axes = [axis for axis, has in enumerate(sink.spread.over(self.shape)) if not has]
-            if sink.kind != "store" and parts[0].size > sink.spread.count:
-                if sink.kind == "moments":
+        for wanted, output in zip(self.sweep.sinks, self.loops.outputs, strict=True):
+            parts = [partial[name] for name in output.names]
+            axes = [axis for axis, has in enumerate(output.varies) if not has]
+            if wanted.kind != "store" and parts[0].size > wanted.broadcast.count:
+                if wanted.kind == "moments":
                     parts = _merged_moments(parts, self._populations(axes), axes)
                 else:
-                    parts = [getattr(parts[0], sink.kind)(axes)]
-            results |= {
-                name: part.astype(sink.dtype).ravel() for name, part in zip(sink.names(i), parts, strict=True)
-            }
+                    parts = [getattr(lax, f"reduce_{wanted.kind}")(parts[0], axes)]
+            for name, part in zip(output.names, parts, strict=True):
+                results[name] = lax.reshape(lax.convert_element_type(part, wanted.dtype), (part.size,))
         return results
 
     def _populations(self, axes: Sequence[int]) -> np.ndarray:
-        """How many elements each block folds into one."""
+        """How many elements each block reduces to one."""
         lengths = [
             np.diff([*range(0, size, length), size]) if axis in axes else [1]
             for axis, (size, length) in enumerate(zip(self.shape, self.block, strict=True))
         ]
         return functools.reduce(np.multiply, np.ix_(*lengths))
+
+
+def varying(broadcast: Broadcast, shape: Shape, is_output: bool = False) -> Varies:
+    """Along a batch of one, as it most likely would along a larger one, so that the two have one kernel."""
+    first, *others = broadcast.over(shape)
+    return first or (shape[0] == 1 and bool(others) and (is_output or broadcast.is_whole)), *others
+
+
+def broadcast_spans(spans: Sequence[Span], varies: Varies) -> tuple[Span, ...]:
+    """Those of an array that lacks some of the axes."""
+    return tuple(along if has else Span.whole(1) for along, has in zip(spans, varies, strict=True))
 
 
 def _merged_moments(
@@ -191,7 +235,7 @@ def _merged_moments(
     return [pivot, moved.sum(axes), (seconds + shifts * (firsts + moved)).sum(axes)]
 
 
-class _Fold(NamedTuple):
+class _Reduction(NamedTuple):
     """One partial result: how it combines, along which axes it varies, and if it is divided into a mean."""
 
     kind: str
@@ -213,44 +257,47 @@ Place = tuple[Index, ...]  # In the block. On the last axis, that of the chunk's
 class _Round:
     """The loops, once."""
 
-    blocks: Blocks
+    sweep: Loops
     extents: Sequence[Index]
     terms: Sequence[Ref]
     outputs: Refs
     is_for_pivots: bool
 
     @functools.cached_property
-    def folds(self) -> dict[str, _Fold]:
-        folds: dict[str, _Fold] = {}
-        for i, sink in enumerate(self.blocks.sweep.sinks):
-            names, varies = sink.names(i), self._varies(sink.spread)
-            if sink.kind == "moments":
+    def reductions(self) -> dict[str, _Reduction]:
+        reductions: dict[str, _Reduction] = {}
+        for output in self.sweep.outputs:
+            names, varies = output.names, output.varies
+            if output.kind == "moments":
                 own = names[:1] if self.is_for_pivots else names[1:]
-                folds |= dict.fromkeys(own, _Fold("sum", varies, self.is_for_pivots))
-            elif sink.kind != "store" and not self.is_for_pivots:
-                folds[names[0]] = _Fold(sink.kind, varies)
-        return folds
+                reductions |= dict.fromkeys(own, _Reduction("sum", varies, self.is_for_pivots))
+            elif output.kind != "store" and not self.is_for_pivots:
+                reductions[names[0]] = _Reduction(output.kind, varies)
+        return reductions
 
     @functools.cached_property
     def nest(self) -> list[_Loop]:
-        """Rows go in runs only for folds along them, and not if another fold has a value for each row."""
+        """Rows go in runs only for reductions along them, and not if another has a value for each row."""
         *outer, columns = range(len(self.extents))
-        nest = [*(_Loop(axis, 1) for axis in outer), _Loop(columns, self.blocks.width)]
-        if not outer or not self.folds or any(fold.varies[-2] for fold in self.folds.values()):
+        nest = [*(_Loop(axis, 1) for axis in outer), _Loop(columns, self.sweep.width)]
+        if (
+            not outer
+            or not self.reductions
+            or any(reduction.varies[-2] for reduction in self.reductions.values())
+        ):
             return nest
         return [*nest[:-2], _Loop(outer[-1], _RUN), nest[-1], _Loop(outer[-1], 1)]
-
-    @property
-    def _share(self) -> float:
-        """A pivot sums this much of each value, so that it cannot overflow. A power of two is exact."""
-        return 0.5 ** math.prod(self.blocks.block).bit_length()
 
     def run(self) -> None:
         self._loops(0, (0,) * len(self.extents), self.extents, {})
 
     def _loops(self, depth: int, place: Place, lengths: Sequence[Index], totals: Totals) -> Totals:
         """The loops from `depth` inwards, over the box of `lengths` at `place`."""
-        held = {name: fold for name, fold in self.folds.items() if self._held_from(fold) == depth}
+        held = {
+            name: reduction
+            for name, reduction in self.reductions.items()
+            if self._held_from(reduction) == depth
+        }
         totals = totals | {name: self._neutral(name) for name in held}
         if depth == len(self.nest):
             totals = self._chunk(place, lengths[-1], totals)
@@ -268,70 +315,67 @@ class _Round:
             self._merge(name, place, totals[name])
         return {name: total for name, total in totals.items() if name not in held}
 
-    def _held_from(self, fold: _Fold) -> int:
-        """The outermost loop through which a fold stays in registers. Runs keep its sums short."""
-        fixed = [depth + 1 for depth, loop in enumerate(self.nest) if fold.varies[loop.axis]]
+    def _held_from(self, reduction: _Reduction) -> int:
+        """The outermost loop through which a reduction stays in registers. Runs keep its sums short."""
+        fixed = [depth + 1 for depth, loop in enumerate(self.nest) if reduction.varies[loop.axis]]
         return max([len(self.extents) - 1, *fixed])
 
     def _chunk(self, place: Place, columns: Index, totals: Totals) -> Totals:
-        sweep, width = self.blocks.sweep, self.blocks.width
+        sweep, width = self.sweep, self.sweep.width
         arguments = [
-            self._read(ref, self._varies(term.spread), place)
-            for ref, term in zip(self.terms, sweep.terms, strict=True)
+            self._read(ref, varies, place) for ref, varies in zip(self.terms, sweep.terms, strict=True)
         ]
         addends: Totals = {}
-        for i, (sink, values) in enumerate(zip(sweep.sinks, sweep.formula(arguments, (width,)), strict=True)):
-            addends |= self._sink(sink, sink.names(i), values.astype(sink.accumulator), place)
+        for output, values in zip(sweep.outputs, sweep.formula(arguments, (width,)), strict=True):
+            addends |= self._output(output, lax.convert_element_type(values, output.accumulator), place)
 
         def accumulated(name: str) -> jax.Array:
-            fold, addend = self.folds[name], addends[name]
-            if not fold.varies[-1] and self.blocks.shape[-1] % width:
+            reduction, addend = self.reductions[name], addends[name]
+            if not reduction.varies[-1] and sweep.is_ragged:
                 exists = lax.iota(dtypes.INT32, width) < int32(columns)
                 addend = lax.select(exists, addend, self._neutral(name))
-            return _COMBINE[fold.kind](totals[name], addend)
+            return _COMBINE[reduction.kind](totals[name], addend)
 
         return {name: accumulated(name) for name in totals}
 
-    def _sink(
-        self, sink: Sink, names: Sequence[str], values: jax.Array, place: Place
-    ) -> Mapping[str, jax.Array]:
-        """Stores the values, or gives what they add to each fold."""
-        varies = self._varies(sink.spread)
-        if self.is_for_pivots and sink.kind == "moments":
-            return {names[0]: lax.mul(values, np.asarray(self._share, values.dtype))}
-        if self.is_for_pivots or sink.kind not in ("store", "moments"):
+    def _output(self, output: _Output, values: jax.Array, place: Place) -> Mapping[str, jax.Array]:
+        """Stores the values, or gives what they add to each reduction."""
+        names, varies = output.names, output.varies
+        if self.is_for_pivots and output.kind == "moments":
+            return {names[0]: lax.mul(values, np.asarray(_SHARE, values.dtype))}
+        if self.is_for_pivots or output.kind not in ("store", "moments"):
             return {names[0]: values}
-        if sink.kind == "moments":
+        if output.kind == "moments":
             deviations = lax.sub(values, self._read(self.outputs[names[0]], varies, place))
             return {names[1]: deviations, names[2]: lax.mul(deviations, deviations)}
         if names[0] in self.outputs:
-            self.outputs[names[0]][_indexer(varies, place, self.blocks.width)] = (
+            self.outputs[names[0]][_indexer(varies, place, self.sweep.width)] = (
                 values if varies[-1] else values[0]
             )
         return {}
 
     def _merge(self, name: str, place: Place, total: jax.Array) -> None:
         """Into the block's partial result, which holds nothing until the first time."""
-        fold, ref = self.folds[name], self.outputs[name]
-        folded = [axis for axis, has in enumerate(fold.varies) if not has]
-        if not fold.varies[-1]:
-            total = getattr(lax, f"reduce_{fold.kind}")(total, [0])
-        if fold.is_mean:
-            population = math.prod(self.extents[axis] for axis in folded)  # type: ignore[misc]
-            total = lax.mul(total, 1 / (jnp.asarray(int32(population), total.dtype) * self._share))
-        here, earlier = _indexer(fold.varies, place, self.blocks.width), sum(place[axis] for axis in folded)
+        reduction, ref = self.reductions[name], self.outputs[name]
+        reduced = [axis for axis, has in enumerate(reduction.varies) if not has]
+        if not reduction.varies[-1]:
+            total = getattr(lax, f"reduce_{reduction.kind}")(total, [0])
+        if reduction.is_mean:
+            population = math.prod(self.extents[axis] for axis in reduced)  # type: ignore[misc]
+            total = lax.mul(total, 1 / (jnp.asarray(int32(population), total.dtype) * _SHARE))
+        here, earlier = (
+            _indexer(reduction.varies, place, self.sweep.width),
+            sum(place[axis] for axis in reduced),
+        )
         if isinstance(earlier, Traced):
-            total = lax.select(earlier == 0, total, _COMBINE[fold.kind](ref[here], total))
+            total = lax.select(earlier == 0, total, _COMBINE[reduction.kind](ref[here], total))
         ref[here] = total
 
     def _neutral(self, name: str) -> jax.Array:
-        return lax.full((self.blocks.width,), _NEUTRAL[self.folds[name].kind], self.outputs[name].dtype)
-
-    def _varies(self, spread: Spread) -> tuple[bool, ...]:
-        return spread.over(self.blocks.shape)
+        return lax.full((self.sweep.width,), _NEUTRAL[self.reductions[name].kind], self.outputs[name].dtype)
 
     def _read(self, ref: Ref, varies: Sequence[bool], place: Place) -> jax.Array:
-        return ref[_indexer(varies, place, self.blocks.width)]
+        return ref[_indexer(varies, place, self.sweep.width)]
 
 
 def _indexer(varies: Sequence[bool], place: Place, width: int) -> Indexer:

@@ -1,11 +1,11 @@
-"""Runs the routine of a fused problem's core, and puts the heads and the tail on the call that it makes."""
+"""Runs the routine of a fused problem's core, and puts the prologues and the epilogue on its call."""
 
 import dataclasses
 
 import jax
 
 from pallas_kernels.cpu.call import Call, Launcher
-from pallas_kernels.cpu.fusion import heads, sweep, tails
+from pallas_kernels.cpu.fusion import epilogues, prologues, sweep
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
@@ -16,7 +16,7 @@ Cores = Backend[Cpu, Launcher]
 
 
 def plan(cores: Cores, problem: Fused, blueprint: Blueprint | None, device: Cpu) -> Plan:
-    core = cores.plan(problem.burdened, blueprint, device)
+    core = cores.plan(problem.as_planned, blueprint, device)
     return dataclasses.replace(core, problem=problem, core=core)
 
 
@@ -27,29 +27,27 @@ def cost(problem: Fused, plan: Plan, device: Cpu) -> float:
 def launch(
     cores: Cores, problem: Fused, plan: Plan, operands: Operands[jax.Array], launcher: Launcher
 ) -> Results:
-    """Where the core's kernel does not give finished blocks, the tail is a kernel of its own."""
+    """Where the core's kernel does not give finished blocks, the epilogue is a kernel of its own."""
     assert plan.core and plan.blueprint
     core, routine = dataclasses.replace(plan.core, op=plan.op), cores.routine(plan.core)
     if routine.fuses:
         is_finished = plan.blueprint.split_k == 1 and not plan.left_to_xla
         fusing = _Fusing(
-            launcher.settings, launcher.interprets, inner=launcher, problem=problem, has_tail=is_finished
+            launcher.settings, launcher.interprets, inner=launcher, problem=problem, has_epilogue=is_finished
         )
         results = routine.launch(core.problem, core, operands, fusing)
     else:
-        stored = {name: _stored(name, head, plan, operands, launcher) for name, head in problem.heads}
+        stored = {name: _stored(name, prologue, operands, launcher) for name, prologue in problem.heads}
         results = routine.launch(core.problem, core, {**operands, **stored}, launcher)
     if not problem.tail or "result" not in results:
         return results
-    terms = {name: operands.get(f"tail.{name}", results["result"]) for name in problem.tail.operands}
-    return results | sweep.launch(problem.tail, plan, terms, launcher)
+    terms = {name: operands.get(f"epilogue.{name}", results["result"]) for name in problem.tail.operands}
+    return results | sweep.run("sweep", problem.tail, terms, launcher)
 
 
-def _stored(
-    name: str, head: Sweep, plan: Plan, operands: Operands[jax.Array], launcher: Launcher
-) -> jax.Array:
-    terms = {own: operands[f"{name}.{own}"] for own in head.operands}
-    (values,) = sweep.launch(head, plan, terms, launcher).values()
+def _stored(name: str, prologue: Sweep, operands: Operands[jax.Array], launcher: Launcher) -> jax.Array:
+    terms = {own: operands[f"{name}.{own}"] for own in prologue.operands}
+    (values,) = sweep.run("sweep", prologue, terms, launcher).values()
     return values
 
 
@@ -57,13 +55,14 @@ def _stored(
 class _Fusing(Launcher):
     inner: Launcher
     problem: Fused
-    has_tail: bool
+    has_epilogue: bool
 
     def __call__(self, call: Call, inputs: Operands[jax.Array]) -> Results:
-        for name, head in self.problem.heads:
-            call = heads.with_head(call, name, head) if name in call.inputs else call
-        tail = self.problem.tail if self.has_tail and "result" in call.outputs else None
-        blocks = tails.blocks_of(call, tail) if tail else None
-        call = tails.with_tail(call, blocks) if blocks else call
-        results = self.inner(call, inputs)
+        kernel = call.kernel
+        for name, prologue in self.problem.heads:
+            kernel = prologues.with_prologue(kernel, name, prologue) if name in kernel.inputs else kernel
+        epilogue = self.problem.tail if self.has_epilogue and "result" in kernel.outputs else None
+        blocks = epilogues.blocks_of(kernel, epilogue) if epilogue else None
+        kernel = epilogues.with_epilogue(kernel, blocks) if blocks else kernel
+        results = self.inner(dataclasses.replace(call, kernel=kernel), inputs)
         return results | blocks.merged(results) if blocks else results

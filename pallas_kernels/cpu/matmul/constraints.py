@@ -2,13 +2,14 @@
 
 import numpy as np
 
-from pallas_kernels.cpu.matmul import loaders
+from pallas_kernels.cpu.matmul.blocking import contraction
 from pallas_kernels.cpu.matmul.tiling import Tiling
 from pallas_kernels.errors import require
+from pallas_kernels.planning import instructions
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
-from pallas_kernels.problems import Product, dtypes
-from pallas_kernels.problems.contraction import Contraction, contract
+from pallas_kernels.problems import Product
+from pallas_kernels.problems.contraction import Contraction
 from pallas_kernels.problems.geometry import cdiv
 
 # Each thread keeps its scratch for good.
@@ -44,23 +45,6 @@ def has_lanes_across_groups(axes: Contraction) -> bool:
     )
 
 
-def _depths(problem: Product) -> dict[int, str]:
-    """For each number of narrow factors that fill 32 bits, the dtype in which they are multiplied."""
-    first, second = (factor.dtype for factor in problem.factors)
-    if first in dtypes.BYTES and second in dtypes.BYTES and problem.accumulator == np.int32:
-        return {2: "int16", 4: first.name} if first == second else {2: "int16"}
-    return (
-        {2: first.name}
-        if first.name == second.name == "bfloat16" and problem.accumulator == np.float32
-        else {}
-    )
-
-
-def dot_depth(problem: Product, device: Cpu) -> int:
-    """The most products that one of the device's instructions adds to a lane."""
-    return max([1] + [depth for depth, dtype in _depths(problem).items() if (dtype, depth) in device.dots])
-
-
 def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
     blueprint.check_fields()
     blueprint.require_defaults("these are for Hopper alone", "lhs_swizzle", "rhs_swizzle", "loading")
@@ -76,11 +60,10 @@ def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
 
 
 def _check_tile(problem: Product, blueprint: Blueprint, device: Cpu) -> None:
-    axes, tile = contract(problem), blueprint.tile
+    axes, tile = contraction(problem), blueprint.tile
+    instruction = instructions.taking(problem).get(tile.k if tile.n > 1 else 1)
     require(
-        tile.m == 1
-        and int(tile.n * tile.k).bit_count() == 1
-        and (tile.n == 1 or tile.k in (1, *_depths(problem))),
+        int(tile.n * tile.k).bit_count() == 1 and instruction is not None and tile.m == instruction.rows,
         "on CPU a tile is (1, lanes, 1) or (1, 1, lanes) with lanes a power of two, or (1, lanes, k) "
         "with k = 2 for two bf16 or 8-bit operands and 4 for two of one 8-bit type",
         tile=tile,
@@ -127,7 +110,7 @@ def _check_block(tiling: Tiling) -> None:
     )
     for side, stage in (("lhs", tiling.lhs), ("rhs", tiling.rhs)):
         require(
-            stage.is_packed or not loaders.needs_packing(tiling, stage),
+            stage.is_packed or not tiling.needs_packing(stage.view),
             "an operand with padding, a ragged tile along k or a dot-product tile must be packed",
             **{f"{side}_order": "unpacked"},
         )

@@ -3,322 +3,320 @@
 for each block of the result, in parallel:
   for each stride phase, and each block along k:
     pack the two stages, unless they hold these blocks already
+    list where the rows and the segments of k start
     for each partition of rows:             its slice of the left stage stays in L1
-      for each batch element and panel:     the right stage streams from L2
-        for each few tiles along k:         the accumulators stay in registers
-          prefetch a share of the next block
-          the micro-kernel, for each tile
-        carry the sums to the next block along k, or write them out
+      for each batch element, and strip of panels:
+        the block product                   the right stage streams from L2, and the next block arrives
+        after the last block along k, finish each row of sums and write it
 
+A short sum skips the lists and the call: each panel is multiplied in line, and written from its registers.
 Loops along k stop at the array's end, so a NaN is never multiplied by a masking zero.
 """
 
-import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.tree_util import Partial
 
 from pallas_kernels import native
-from pallas_kernels.cpu.call import Call
-from pallas_kernels.cpu.matmul import grid, loaders, micro_kernel, prepacking, sources
-from pallas_kernels.cpu.matmul.loaders import Loader, Position
-from pallas_kernels.cpu.matmul.micro_kernel import Tiles
-from pallas_kernels.cpu.matmul.stages import COLUMN, PANEL, PART, WORD, Stage
+from pallas_kernels.cpu import block_product
+from pallas_kernels.cpu.block_product import Destination, Factor, Listed, Place, Plain, Tiles
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
+from pallas_kernels.cpu.call import Call, Kernel
+from pallas_kernels.cpu.dynamic import Dynamic, subroutine
+from pallas_kernels.cpu.fusion.prologues import Computed
+from pallas_kernels.cpu.matmul import lists, loaders, prepacking, sources
+from pallas_kernels.cpu.matmul.loaders import Loader
+from pallas_kernels.cpu.matmul.schedule import (
+    Grid,
+    Operand,
+    Point,
+    Position,
+    Schedule,
+    Scheduler,
+    blocked,
+)
+from pallas_kernels.cpu.matmul.sources import Codes
 from pallas_kernels.cpu.matmul.tiling import Tiling
 from pallas_kernels.cpu.matmul.writers import Writer
 from pallas_kernels.language import loops, summation
 from pallas_kernels.language.indices import (
+    Condition,
     Index,
-    Indexer,
+    Int32,
+    Ref,
     Refs,
+    Traced,
     indexer,
     int32,
-    maximum,
+    is_known,
     minimum,
-    ravel,
+    span,
     steps,
-    unravel,
 )
 from pallas_kernels.planning.device import NARROWEST_VECTOR
+from pallas_kernels.problems import Quantized, dtypes
+from pallas_kernels.problems.geometry import round_up
 
 
 def call(name: str, tiling: Tiling) -> Call:
     """With k split, each output is a stack of partial results."""
-    axes = tiling.contraction
-    stages = {"lhs": tiling.lhs, "rhs": tiling.rhs}
-    inputs = {
-        _input(tiling, stage): (prepacking if tiling.comes_packed(stage) else sources).blocked(tiling, stage)
-        for stage in stages.values()
-    }
-    given = [side for side, stage in stages.items() if tiling.comes_packed(stage)]
+    scheduler, axes = Scheduler(tiling), tiling.contraction
+    schedule, shape = scheduler.schedule, scheduler.shape()
+    inputs: dict[str, Blocked | Quantized[Blocked]] = {}
+    scratch, codes = {}, {}
+    for stage, operand in ((tiling.lhs, schedule.lhs), (tiling.rhs, schedule.rhs)):
+        if operand.comes_packed:
+            inputs[prepacking.name(tiling, stage)] = prepacking.blocked(scheduler, operand)
+            continue
+        inputs[operand.name], codes[operand.name] = sources.described(scheduler, stage, operand)
+        if operand.strips:
+            scratch[operand.name] = Blocked.whole([operand.size], operand.dtype)
     if axes.bias:
-        inputs["bias"] = grid.result_blocks(tiling, axes.bias.dims, axes.bias.dtype, per_split=False)
-    outputs = {
-        output.name: grid.result_blocks(tiling, axes.out.dims, output.dtype, per_split=tiling.splits > 1)
-        for output in tiling.problem.outputs
-    }
-    return Call(
-        name,
-        (tiling.problem, tiling.blueprint),
-        functools.partial(_kernel, tiling),
-        grid=grid.shape(tiling),
-        sequential=len(axes.phases) + 1,
-        inputs=inputs,
-        outputs=outputs,
-        scratch={name: array for name, array in tiling.scratch.items() if name not in given},
-        packers={
-            stage.view.name: functools.partial(prepacking.pack, tiling, stage)
-            for stage in filter(tiling.is_prepacked, stages.values())
-        },
-        lanes=max(tiling.lanes, NARROWEST_VECTOR),
-        flops=2 * math.prod(axes.sizes.values()),
+        inputs["bias"] = blocked(schedule.ending.bias, axes.bias.dtype)
+    sums = round_up(tiling.sums, tiling.lanes)
+    scratch["sums"] = Blocked.whole([Dynamic(sums)], tiling.accumulator)
+    scratch["totals"] = Blocked.whole(
+        [Dynamic(sums if tiling.steps > tiling.period else tiling.lanes)], tiling.accumulator
     )
+    scratch |= lists.scratch(tiling, schedule)
+    spans = (
+        *[Span.tiled(shape[0], None, "split")] * (tiling.splits > 1),
+        *(each.span for each in schedule.ending.dimensions),
+    )
+    kernel = Kernel(
+        Partial(_kernel, schedule, codes, Dynamic(sums // tiling.lanes)),
+        Partial(Grid.locate, schedule.grid),
+        shape,
+        inputs,
+        outputs={output.name: Blocked(spans, output.dtype) for output in tiling.problem.outputs},
+        lanes=max(tiling.lanes, NARROWEST_VECTOR),
+        scratch=scratch,
+        sequential=len(axes.phases) + 1,
+    )
+    constants = filter(tiling.is_prepacked, (tiling.lhs, tiling.rhs))
+    packers = {stage.view.name: functools.partial(prepacking.pack, tiling, stage) for stage in constants}
+    return Call(name, kernel, flops=2 * math.prod(axes.sizes.values()), packers=packers)
 
 
-def _input(tiling: Tiling, stage: Stage) -> str:
-    return prepacking.SHARED if tiling.is_shared(stage) else stage.view.name
+def _kernel(
+    schedule: Schedule,
+    codes: Mapping[str, Codes | None],
+    vectors: Index,
+    coordinates: Coordinates,
+    inputs: Refs,
+    outputs: Refs,
+    scratch: Refs,
+) -> None:
+    grid, point = schedule.grid, schedule.grid.point(coordinates)
 
+    def given(operand: Operand) -> Ref:
+        return inputs[operand.name if operand.name in inputs else prepacking.SHARED]
 
-def _kernel(tiling: Tiling, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
-    point = grid.point(tiling)
+    def loader(operand: Operand) -> Loader:
+        source = sources.source(given(operand), codes.get(operand.name), coordinates)
+        if operand.name in scratch:
+            stage = scratch[operand.name]
+            loops.when(
+                loaders.is_new(grid, operand, point),
+                lambda: loaders.pack(grid, operand, source, stage, point),
+            )
+            return Loader.of(schedule, operand, Plain(stage), point)
+        return Loader.of(schedule, operand, source, point)
 
     def run_block() -> None:
-        lhs, rhs = (
-            loaders.loader(tiling, stage, inputs[_input(tiling, stage)], scratch.get(side), point)
-            for side, stage in (("lhs", tiling.lhs), ("rhs", tiling.rhs))
-        )
-        writer = Writer(tiling, point, inputs.get("bias"), outputs, inputs.get("upcoming", ()))
-        _Block(tiling, point, lhs, rhs, writer, scratch, _corners(tiling, inputs)).run()
+        lhs, rhs = loader(schedule.lhs), loader(schedule.rhs)
+        if dtypes.is_float(schedule.partition.dtype) and not is_known(point.steps, 1):
+            sums = scratch["sums"], scratch["totals"], vectors, schedule.partition.lanes
+            _bank(*sums, point.step, point.steps, schedule.period)
+        writer = Writer(schedule, point, inputs.get("bias"), outputs, inputs.get("upcoming", ()))
+        first = int32(0)
+        if not schedule.is_short:
+            first = _queued(first, point.is_last, [*writer.upcoming, outputs["result"]], is_next=False)
+        for operand in (schedule.lhs, schedule.rhs):
+            own = given(operand)
+            arrays = own.arrays if isinstance(own, Computed) else jax.tree.leaves(own)
+            first = _queued(first, operand.is_prefetched > 0, arrays, is_next=True)
+        _Block(schedule, point, lhs, rhs, writer, scratch).run(first)
 
-    loops.when(point.is_busy, run_block)
-
-
-def _corners(tiling: Tiling, inputs: Refs) -> list[jax.Array]:
-    """One element of each array whose next block is worth fetching early."""
-    early = (inputs[_input(tiling, stage)] for stage in tiling.fetched_early)
-    refs = [
-        ref
-        for operand in early
-        for ref in (operand.arrays if isinstance(operand, sources.Virtual) else jax.tree.leaves(operand))
-    ]
-    return [ref[indexer(*(0 for _ in ref.shape))] for ref in refs]
+    loops.when(grid.longer is None or point.is_busy, run_block)
 
 
-def _anchoring(tiles: Tiles, hint: Callable[[jax.Array], jax.Array]) -> Tiles:
-    """The same tiles, of which the first keeps a hint alive."""
-    (anchor, *others), *lower = tiles
-    return [[hint(anchor), *others], *lower]
+def _queued(anchor: Int32, condition: Condition, refs: Sequence[Ref], is_next: bool) -> Int32:
+    def queue(anchor: Int32) -> Int32:
+        return native.queue(anchor, *(ref[indexer(*[0] * len(ref.shape))] for ref in refs), is_next=is_next)
+
+    return lax.cond(condition, queue, lambda anchor: anchor, anchor)
 
 
-class _Range(NamedTuple):
-    """The tiles along a summed axis that a partition visits."""
+@subroutine
+def _bank(
+    sums: Ref, totals: Ref, vectors: Index, lanes: int, step: Index, steps: Index, period: Index
+) -> None:
+    """Every `period` steps the sums go to compensated totals, which come back to them for the last step."""
+    is_due = lax.bitwise_or(step % period == 0, step == steps - 1)
+
+    def bank(i: Index) -> None:
+        here, zeros = indexer(span(i * lanes, lanes)), jnp.zeros(lanes, sums.dtype)
+        total, lost = summation.two_sum(jnp.where(step == period, zeros, totals[here]), sums[here], zeros)
+        totals[here], sums[here] = total, jnp.where(step == steps - 1, total, lost)
+
+    loops.when(lax.bitwise_and(is_due, Traced(int32(step)) >= period), lambda: loops.each(vectors, bank))
+
+
+class _Rows(NamedTuple):
+    """Those of a partition: the first one's number in the block, how many exist, and where each lies."""
 
     first: Index
     length: Index
+    position: Callable[[Index], Position]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Block:
-    """The loops inside one block, from the outermost to the innermost."""
+class _Block(NamedTuple):
+    """The loops inside one block, from the outermost to the innermost. They carry the place of the sums."""
 
-    tiling: Tiling
-    point: grid.Point
+    schedule: Schedule
+    point: Point
     lhs: Loader
     rhs: Loader
     writer: Writer
     scratch: Refs
-    corners: Sequence[jax.Array]
 
-    def run(self) -> None:
-        tiling, axes, extents = self.tiling, self.tiling.contraction, self.point.extents
-        # Only the outermost axis of the rows can stop early; rows outside the others are dropped on writing.
-        outer = next((axis for axis in axes.m if tiling.blocks[axis] > 1), None)
-        row_count = extents[outer] * (tiling.volume(axes.m) // tiling.blocks[outer]) if outer else 1
-        elements = self._tiles(axes.batch[-1]) if axes.batch else 1
-        panels = steps(extents[axes.n], tiling.panel_width)
+    def run(self, slot: Int32) -> None:
+        schedule, m = self.schedule, self.schedule.grid.m
+        if not (schedule.is_short or schedule.skipped):
+            lists.list_segments(schedule, self.point, self.lhs, self.rhs, self.scratch)
 
-        def along_m(i: Index) -> None:
-            rows = self._rows(i, row_count)
-            ranges = {axis: self._range(axis, rows) for axis in axes.k}
+        def partitions(count: Index, position: Callable[[Index], Position], slot: Int32) -> Int32:
+            def partition(i: Index, slot: Int32) -> Int32:
+                first = i * schedule.partition.rows
+                length = minimum(count - first, schedule.partition.rows)
+                return self._along_n(_Rows(first, length, lambda row: position(first + row)), slot)
 
-            def along_batch(element: Index) -> None:
-                loops.each(panels, lambda panel: self._partition(i, element, panel, rows, ranges))
+            return loops.loop(steps(count, schedule.partition.rows), partition, slot)
 
-            loops.each(elements, along_batch)
+        def along_last(outer: Position, slot: Int32) -> Int32:
+            return partitions(self.point.extents[m[-1]], lambda row: {**outer, m[-1]: row}, slot)
 
-        loops.each(steps(row_count, tiling.blueprint.partition.m), along_m)
-
-    def _partition(
-        self, i: Index, element: Index, panel: Index, rows: Sequence[Position], ranges: dict[str, _Range]
-    ) -> None:
-        tiling, axes = self.tiling, self.tiling.contraction
-        corner: dict[str, Index] = {
-            PANEL: panel,
-            axes.n: panel * tiling.panel_width,
-            **dict.fromkeys(axes.batch, 0),
-        }
-        corner |= {axis: element * tiling.unit(axis) for axis in axes.batch[-1:]}
-        rows = [{**corner, **row} for row in rows]
-        offsets = range(0, tiling.panel_width, tiling.unit(axes.n))
-        columns = [{COLUMN: offset, axes.n: corner[axes.n] + offset} for offset in offsets]
-        number = i, element, panel
-
-        tiles = _anchoring(self._initial(rows), functools.partial(self._fetch_sums, rows, number))
-        place = ravel(number, tiling.partitions)
-        if self.corners and not tiling.fetching_period:
-            tiles = _anchoring(tiles, functools.partial(self._fetch_next, place))
-        tiles = self._along_k(ranges, rows, columns, tiles, place)
-        if tiling.scales_sums:
-            scales = [self.rhs.scales({**corner, **dict.fromkeys(axes.k, 0), **column}) for column in columns]
-            tiles = [[tile * scale for tile, scale in zip(row, scales, strict=True)] for row in tiles]
-        if tiling.steps == 1:
-            self.writer.write(rows, self._stacked(tiles))
+        if "rows" in self.scratch:
+            partitions(*lists.list_rows(schedule, self.point, self.lhs, self.scratch), slot)
+        elif m:
+            lists.walk(self.point, m[:-1], along_last, slot)
         else:
-            self._carry_or_write(rows, self._stacked(tiles), indexer(*number))
+            partitions(1, lambda _: {}, slot)
 
-    def _along_k(
-        self,
-        ranges: dict[str, _Range],
-        rows: Sequence[Position],
-        columns: Sequence[Position],
-        tiles: Tiles,
-        place: Index,
-    ) -> Tiles:
-        """One loop for each summed axis, round the micro-kernel. `place` counts the loops round this one."""
-        tiling = self.tiling
-        if not ranges:
-            return micro_kernel.multiply(
-                tiles,
-                lambda i, j: self.lhs.tile({**rows[i], **columns[j]}),
-                lambda j: self.rhs.tile({**rows[0], **columns[j]}),
-                shares_columns=tiling.contraction.shares_columns,
-                loads_ahead=tiling.blueprint.buffering == "double",
+    def _along_n(self, rows: _Rows, slot: Int32) -> Int32:
+        schedule, grid, extents = self.schedule, self.schedule.grid, self.point.extents
+        if schedule.skipped:
+            relist = functools.partial(
+                lists.list_segments, schedule, self.point, self.lhs, self.rhs, self.scratch
             )
-        axis, *inner = ranges
-        most = tiling.volume([axis])
+            loops.when(lax.bitwise_or(rows.first == 0, schedule.skips > 0), lambda: relist(rows.position))
 
-        def step(i: Index, tiles: Tiles) -> Tiles:
-            k = {axis: (ranges[axis].first + i) * tiling.unit(axis), WORD: i, PART: 0}
-            inner_ranges = {axis: ranges[axis] for axis in inner}
-            return self._along_k(
-                inner_ranges, [{**row, **k} for row in rows], columns, tiles, place * most + i
+        def along_batch(element: Index, slot: Int32) -> Int32:
+            def from_panel(panel: Index, slot: Int32) -> Int32:
+                corner = {axis: element * grid.axes[axis].unit for axis in grid.batch[-1:]}
+                corner[grid.n] = panel * schedule.panel_width
+                own = rows._replace(position=lambda row: {**rows.position(row), **corner})
+                factors = self.lhs.factor(element, panel), self.rhs.factor(element, panel)
+                if schedule.is_short:
+                    return self._short(own, *factors, slot)
+                return self._long(own, *factors, minimum(panels - panel, schedule.strip), slot)
+
+            return (
+                loops.loop(panels, from_panel, slot)
+                if schedule.is_short
+                else loops.strided(panels, schedule.strip, from_panel, slot)
             )
 
-        def fetch(trip: Index, tiles: Tiles) -> Tiles:
-            return _anchoring(
-                tiles, functools.partial(self._fetch_if_due, place * (most // tiling.unroll) + trip)
-            )
-
-        return summation.loop(
-            ranges[axis].length,
-            step,
-            self._zeros(),
-            first=tiles,
-            most=most,
-            run=max(summation.LONG_RUN // tiling.volume(inner), 1),
-            unroll=1 if inner else tiling.unroll,
-            lead=fetch if tiling.fetching_period and not inner else None,
+        panels = steps(extents[grid.n], schedule.panel_width)
+        return loops.loop(
+            lists.tiles(grid, self.point, grid.batch[-1]) if grid.batch else 1, along_batch, slot
         )
 
-    def _carry_or_write(self, rows: Sequence[Position], sums: jax.Array, slot: Indexer) -> None:
-        """Adds the sums of the blocks before. Over many blocks, they are banked in compensated totals."""
-        step, carried, totals = self.point.step, self.scratch["sums"], self.scratch.get("totals")
-        own = sums.reshape(-1)
-        so_far = lax.cond(step == 0, lambda: own, lambda: carried[slot] + own)
-        if totals is not None:
+    def _short(self, rows: _Rows, lhs: Factor, rhs: Factor, anchor: Int32) -> Int32:
+        """A short sum takes too little time for lists, or for sums in memory."""
+        schedule, partition, (*outer, inner) = self.schedule, self.schedule.partition, self.schedule.grid.k
+        positions = self._positions(rows)
+        for position in positions:
+            anchor = self.writer.prefetch(position, anchor)
+        anchor = native.prefetch_queued(anchor, int32(schedule.lines))
+        places = [list(map(operator.add, lhs.start, place)) for place in self._places(rows)]
 
-            def bank() -> jax.Array:
-                zeros = jnp.zeros_like(own)
-                totals[slot], lost = summation.two_sum(
-                    jnp.where(step == 0, zeros, totals[slot]), so_far, zeros
-                )
-                return lost
+        def add(taps: Position, tiles: Tiles) -> Tiles:
+            moves = self.lhs.along_k(taps), self.rhs.along_k(taps)
+            return block_product.along(partition, tiles, lhs, rhs, places, self.point.extents[inner], *moves)
 
-            so_far = lax.cond(step % summation.SHORT_RUN == 0, bank, lambda: so_far)
+        tiles = self._scaled(lists.walk(self.point, outer, add, self._initial(rows, 0, 0)), rhs)
+        for position, sums in zip(
+            positions, jnp.split(block_product.flattened(partition, tiles), partition.rows), strict=True
+        ):
+            self.writer.write(position, sums)
+        return anchor
 
-        def write() -> None:
-            total = so_far if totals is None else totals[slot] + so_far
-            self.writer.write(rows, total.reshape(sums.shape))
-
-        def carry() -> None:
-            carried[slot] = so_far
-
-        lax.cond(self.point.is_last, write, carry)
-
-    def _rows(self, i: Index, row_count: Index) -> list[Position]:
-        """The rows of partition `i`. Past the last row they repeat it, and write the same values again."""
-        axes, count = self.tiling.contraction.m, self.tiling.blueprint.partition.m
-        box, first = [self.tiling.blocks[axis] for axis in axes], i * count
-        if self.tiling.rows_are_regular:
-            corner = unravel(first, box)
-            rows = [
-                [start + move for start, move in zip(corner, unravel(row, box), strict=True)]
-                for row in range(count)
-            ]
+    def _long(self, rows: _Rows, lhs: Factor, rhs: Factor, panels: Index, slot: Int32) -> Int32:
+        schedule, partition, n = self.schedule, self.schedule.partition, self.schedule.grid.n
+        segments = Listed(self.scratch["segments"], 0, Traced(self.scratch["count"][int32(0)]))
+        sums, length = Destination(self.scratch["sums"], Traced(slot), self.point.step), partition.row_length
+        loops_along = segments, schedule.run, panels, sums
+        if schedule.inlines:
+            first = functools.partial(self._initial, rows)
+            block_product.multiply(partition, lhs, rhs, self._places(rows), *loops_along, first, self._scaled)
         else:
-            rows = [unravel(minimum(first + row, row_count - 1), box) for row in range(count)]
-        return [dict(zip(axes, row, strict=True)) for row in rows]
+            block_product.block_product(
+                partition, lhs, rhs, Listed(self.scratch["rows"], rows.first, partition.rows), *loops_along
+            )
 
-    def _tiles(self, axis: str) -> Index:
-        return steps(self.point.extents[axis], self.tiling.unit(axis))
+        def write_row(row: Index) -> None:
+            position = rows.position(row)
 
-    def _range(self, axis: str, rows: Sequence[Position]) -> _Range:
-        """All the tiles along a summed axis, less those where every row reads padding."""
-        dim = self.tiling.skipped.get(axis)
-        if dim is None:
-            return _Range(0, self._tiles(axis))
-        corner = grid.index(dim.offset + self.point.shift(dim), dim.terms, self.point.starts)
-        row_terms = tuple(term for term in dim.terms if term[0] != axis)
-        places = [grid.index(corner, row_terms, row) for row in rows]
-        low, high = functools.reduce(minimum, places), functools.reduce(maximum, places)
-        if (step := dict(dim.terms)[axis]) < 0:
-            low, high, step = dim.size - 1 - high, dim.size - 1 - low, -step
-        first = steps(-high, step)
-        return _Range(first, minimum(steps(dim.size - low, step), self._tiles(axis)) - first)
+            def write(panel: Index) -> None:
+                own = sums.ref[indexer(span(sums.start + (panel * partition.rows + row) * length, length))]
+                self.writer.write({**position, n: position[n] + panel * schedule.panel_width}, own)
 
-    def _zeros(self) -> Tiles:
-        partition = self.tiling.blueprint.partition
-        return [[jnp.zeros(self.tiling.lanes, self.tiling.accumulator)] * partition.n] * partition.m
+            loops.each(panels, write)
 
-    def _initial(self, rows: Sequence[Position]) -> Tiles:
-        tiling, partition = self.tiling, self.tiling.blueprint.partition
-        if not (tiling.problem.bias and tiling.blueprint.bias_first):
-            return self._zeros()
-        bias = self.writer.bias(rows).reshape(partition.m, partition.n, tiling.lanes)
-        bias = jnp.where(self.point.step == 0, bias, jnp.zeros_like(bias))
-        return [list(jnp.unstack(row)) for row in jnp.unstack(bias)]
+        loops.each(Traced(lax.select(self.point.is_last, int32(rows.length), int32(0))), write_row)
+        return int32(sums.start + schedule.advance * panels)
 
-    def _fetch_sums(self, rows: Sequence[Position], number: Sequence[Index], anchor: jax.Array) -> jax.Array:
-        """Prefetches where a partition's sums will go."""
-        fetch_results = functools.partial(self.writer.prefetch, rows)
-        if self.tiling.steps == 1:
-            return fetch_results(anchor)
-        anchor = native.prefetch(anchor, self.scratch["sums"][indexer(*number)])
-        return lax.cond(self.point.is_last, fetch_results, lambda anchor: anchor, anchor)
+    def _positions(self, rows: _Rows) -> list[Position]:
+        """Past the last row a partition repeats it, unless its rows lie at offsets that are worth knowing."""
+        numbers = range(self.schedule.partition.rows)
+        return [
+            rows.position(minimum(row, rows.length - 1) if row and self.schedule.repeats else row)
+            for row in numbers
+        ]
 
-    def _fetch_next(self, share: Index, anchor: jax.Array) -> jax.Array:
-        """Prefetches a share of the next block, so that it arrives while this one is multiplied."""
-        return native.prefetch_next(anchor, int32(share), self.tiling.shares, *self.corners)
+    def _places(self, rows: _Rows) -> list[Place]:
+        """In the left factor."""
+        m, count = self.schedule.grid.m, self.schedule.partition.rows
+        if "rows" in self.scratch:
+            return list(map(Listed(self.scratch["rows"], rows.first, count).row, range(count)))
+        return [self.lhs.move({axis: position[axis] for axis in m}) for position in self._positions(rows)]
 
-    def _fetch_if_due(self, trip: Index, anchor: jax.Array) -> jax.Array:
-        period = self.tiling.fetching_period
-        assert period
-        fetch = functools.partial(self._fetch_next, trip // period)
-        return (
-            fetch(anchor)
-            if period == 1
-            else lax.cond(trip % period == 0, fetch, lambda anchor: anchor, anchor)
-        )
+    def _initial(self, rows: _Rows, panel: Index, adds: Index) -> Tiles:
+        partition, n = self.schedule.partition, self.schedule.grid.n
+        if not self.schedule.ending.bias_first:
+            return partition.zeros()
+        positions = [rows.position(minimum(row, rows.length - 1)) for row in range(partition.rows)]
+        biases = [
+            self.writer.bias({**each, n: each[n] + panel * self.schedule.panel_width}) for each in positions
+        ]
+        return [
+            list(jnp.where(adds == 0, bias, jnp.zeros_like(bias)).reshape(-1, partition.lanes))
+            for bias in biases
+        ]
 
-    def _stacked(self, tiles: Tiles) -> jax.Array:
-        """The partition's sums as the writer takes them."""
-        tiling, rows = self.tiling, len(tiles)
-        stacked = lax.concatenate([tile for row in tiles for tile in row], 0)
-        if tiling.lane_axis in tiling.contraction.k:
-            return stacked.reshape(-1, tiling.lanes).sum(1, dtype=tiling.accumulator).reshape(rows, -1)
-        return stacked.reshape((rows, -1, tiling.lanes) if tiling.blueprint.across_groups else (rows, -1))
+    def _scaled(self, tiles: Tiles, rhs: Factor) -> Tiles:
+        """If the right factor gave its codes without their scales."""
+        if not (isinstance(rhs.source, sources.Unpacking) and rhs.source.part == "numbers"):
+            return tiles
+        only_scales = rhs._replace(source=rhs.source._replace(part="scales"))
+        scales = [only_scales.tile(rhs.start, column) for column in range(self.schedule.partition.columns)]
+        return [list(map(lax.mul, row, scales)) for row in tiles]

@@ -1,149 +1,214 @@
 """How the main loop reads its operands: packed into a stage, or where they lie."""
 
-import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.cpu.matmul import grid, sources
-from pallas_kernels.cpu.matmul.sources import Source
-from pallas_kernels.cpu.matmul.stages import COLUMN, PANEL, PART, WORD, Run, Stage
-from pallas_kernels.cpu.matmul.tiling import Tiling
+from pallas_kernels import native
+from pallas_kernels.cpu.block_product import Factor, Place, Source
+from pallas_kernels.cpu.dynamic import subroutine
+from pallas_kernels.cpu.matmul.schedule import Grid, Operand, Point, Position, Schedule, Strip, index
+from pallas_kernels.cpu.matmul.stages import COLUMN, PANEL, PART, WORD
 from pallas_kernels.language import loops
-from pallas_kernels.language.indices import Condition, Index, Ref, indexer, int32, span, steps
-from pallas_kernels.problems.contraction import Terms
+from pallas_kernels.language.indices import (
+    Condition,
+    Index,
+    Int32,
+    Ref,
+    indexer,
+    int32,
+    is_known,
+    span,
+    steps,
+)
+from pallas_kernels.problems.geometry import MAX_AXIS
 
-Position = Mapping[str, Index]  # Within the block, by axis.
+# Packing prefetches so far ahead. Its short loops leave the hardware's own prefetcher behind.
+_ROWS_AHEAD = 16
 
 
-@dataclasses.dataclass(frozen=True)
-class Loader:
-    """Reads tiles from `source`, whose dimensions are `origin + terms`.
+class Loader(NamedTuple):
+    """Finds tiles in `source`, each of whose dimensions is `origin + sum(axis * factor)`."""
 
-    With an `end`, lanes along k from there on are cleared. In a window they hold what another tap reads.
-    """
-
-    tiling: Tiling
+    schedule: Schedule
+    operand: Operand
     source: Source
-    dims: Sequence[tuple[Index, Terms]]
-    dtype: np.dtype
-    end: Index | None = None
+    dims: Sequence[tuple[Index, Sequence[tuple[str, Index]]]]
 
-    def tile(self, position: Position) -> jax.Array:
-        """A scalar, with an axis of lanes if the operand has that, and then one of parts if there are any."""
-        tiling = self.tiling
-        starts = [grid.index(origin, terms, position) for origin, terms in self.dims]
-        lengths = dict.fromkeys((tiling.contraction.k[-1], PART), tiling.depth) if tiling.depth > 1 else {}
-        lengths |= dict.fromkeys((tiling.lane_axis, COLUMN), tiling.lanes)
-        along = {
-            i: lengths[axis] for i, (_, terms) in enumerate(self.dims) for axis, _ in terms if axis in lengths
-        }
-        tile = self.source.read(starts, along).astype(self.dtype)
-        if self.end is None:
-            return tile
-        is_inside = lax.iota(np.int32, tiling.lanes) < int32(self.end - position[tiling.lane_axis])
-        return lax.select(is_inside, tile, lax.full_like(tile, 0))
+    @staticmethod
+    def of(schedule: Schedule, operand: Operand, source: Source, point: Point) -> "Loader":
+        """`source` is the operand's block, or its stage, which is flat."""
+        if not operand.strips:
+            dims = [(point.shift(each) + each.origin, each.terms) for each in operand.dimensions]
+            return Loader(schedule, operand, source, dims)
+        shifts = [point.shift(each) if operand.holds_shifts else 0 for each in operand.dimensions]
+        origin = sum((shifts[strip.dim] + strip.origin) * strip.stride for strip in operand.strips)
+        terms = [(axis, strip.stride * factor) for strip in operand.strips for axis, factor in strip.terms]
+        # A step that no stage could hold is never taken, since its axis has blocks of one.
+        terms = [
+            (axis, 0 if isinstance(step, int) and abs(step) > MAX_AXIS else step) for axis, step in terms
+        ]
+        return Loader(schedule, operand, source, [(origin, terms)])
 
-    def scales(self, position: Position) -> jax.Array:
-        """Those that a quantized tile lacks under `Tiling.scales_sums`."""
-        assert isinstance(self.source, sources.Unpacking)
-        return dataclasses.replace(self, source=dataclasses.replace(self.source, part="scales")).tile(
-            position
+    def move(self, by: Position) -> Place:
+        return [index(0, terms, by) for _, terms in self.dims]
+
+    def along_k(self, tiles: Mapping[str, Index]) -> Place:
+        """The move by so many tiles along the summed axes."""
+        grid = self.schedule.grid
+        words = {WORD: tiles[grid.k[-1]]} if grid.k[-1] in tiles else {}
+        return self.move({axis: count * grid.axes[axis].unit for axis, count in tiles.items()} | words)
+
+    def factor(self, element: Index, panel: Index) -> Factor:
+        """For a panel of a batch element."""
+        schedule, grid = self.schedule, self.schedule.grid
+        lengths = dict.fromkeys((grid.k[-1], PART), schedule.depth) if schedule.depth > 1 else {}
+        lengths |= dict.fromkeys((schedule.lane_axis, COLUMN), schedule.partition.lanes)
+        sliced = [(i, axis) for i, (_, terms) in enumerate(self.dims) for axis, _ in terms if axis in lengths]
+        shape = tuple(lengths[axis] for _, axis in sliced)
+        has_columns = any(axis in (grid.n, COLUMN) for _, terms in self.dims for axis, _ in terms)
+        # A static number of columns is too few to look ahead in.
+        is_wide = has_columns and schedule.lane_axis == grid.n and not isinstance(grid.axes[grid.n].size, int)
+        corner = {axis: element * grid.axes[axis].unit for axis in grid.batch[-1:]}
+        corner |= {PANEL: panel, grid.n: panel * schedule.panel_width}
+        return Factor(
+            self.source,
+            start=[index(origin, terms, corner) for origin, terms in self.dims],
+            stride=self.along_k({grid.k[-1]: 1}),
+            across=self.move(dict.fromkeys((grid.n, COLUMN), grid.axes[grid.n].unit))
+            if has_columns
+            else None,
+            beyond=self.move({PANEL: 1, grid.n: schedule.panel_width}),
+            lengths={i: math.prod(shape) if self.operand.strips else lengths[axis] for i, axis in sliced},
+            shape=shape,
+            dtype=self.operand.dtype,
+            is_cold=is_wide and not self.operand.strips,
+            is_ragged=self.operand.is_ragged_window,
         )
 
 
-def loader(tiling: Tiling, stage: Stage, given: Ref, stage_ref: Ref | None, point: grid.Point) -> Loader:
-    """Packs the `given` block into `stage_ref`, if there is one and it does not hold the block yet."""
-    source = sources.source(tiling, stage, given, point)
-    axes, k = tiling.contraction, tiling.contraction.k[-1]
-    is_ragged_window = axes.sizes[k] % tiling.unit(k) and axes.plain(k) not in stage.dims
-    end = point.extents[k] if is_ragged_window else None
-    if not stage.is_packed:
-        dims = [(point.shift(dim) - dim.reach(tiling.blocks)[0], dim.terms) for dim in stage.dims]
-        return Loader(tiling, source, dims, stage.dtype, end)
-    if stage_ref is not None:
-        loops.when(_is_new(tiling, stage, point), Packer(tiling, stage, source, stage_ref, point).pack)
-        source = sources.Plain(stage_ref)
-    shifts = [point.shift(dim) if stage.holds_shifts else 0 for dim in stage.dims]
-    return Loader(
-        tiling, source, [(shifts[run.dim] + run.origin, run.terms) for run in stage.runs], stage.dtype, end
+def is_new(grid: Grid, operand: Operand, point: Point) -> Condition:
+    """Whether the stage does not hold this point's block yet."""
+    if operand.holds_shifts:
+        return point.coordinates["phase"] == 0
+    if is_known(operand.is_kept, 0):
+        return point.has_terms
+    follows = native.follows(
+        grid.parallel_axes([axis for each in operand.dimensions for axis, _ in each.terms])
+    )
+    return lax.bitwise_and(point.has_terms, lax.bitwise_not(lax.bitwise_and(follows, operand.is_kept > 0)))
+
+
+class _Edge(NamedTuple):
+    """A block starts at `corner` on a dimension of `size`, and its stride phase at `shift` in the block."""
+
+    corner: Index
+    size: Index
+    shift: Index
+    needs_zeros: bool
+
+    def has(self, place: Int32) -> jax.Array:
+        """Whether places in the block lie inside the array. Unsigned, a negative one is too large."""
+        pair = lax.add(place, int32(self.corner)), int32(self.size)
+        return lax.lt(*(lax.convert_element_type(each, np.uint32) for each in pair))
+
+
+def pack(grid: Grid, operand: Operand, source: Source, stage: Ref, point: Point) -> None:
+    """Copies a block into its stage, in the operand's memory order, with zeros for padding."""
+    edges = [
+        _Edge(
+            each.span.start(point.coordinates),
+            each.span.size,
+            0 if operand.holds_shifts else point.shift(each),
+            each.needs_zeros,
+        )
+        if each.needs_zeros or each.shift or i in operand.checked
+        else _Edge(0, 0, 0, False)
+        for i, each in enumerate(operand.dimensions)
+    ]
+    strips = [
+        strip._replace(extent=strip.needed(grid, point.extents), terms=(), origin=0)
+        for strip in operand.strips
+    ]
+    _pack(strips, edges, operand.checked, source, stage)
+
+
+@subroutine
+def _pack(
+    strips: Sequence[Strip], edges: Sequence[_Edge], checked: Sequence[int], source: Source, stage: Ref
+) -> None:
+    order = sorted(range(len(strips)), key=lambda i: (strips[i].dim, -strips[i].step))
+    counts = [strip.extent if strip.chunk == 1 else steps(strip.extent, strip.chunk) for strip in strips]
+    # Whether a place exists is asked just outside the innermost loop, unless that loop changes the answer.
+    asked_at = len(strips) - (strips[order[-1]].dim not in checked)
+
+    # The innermost loop over rows, as opposed to along them.
+    rows = next(
+        (
+            strips[i]
+            for i in reversed(order)
+            if strips[i].dim != strips[order[-1]].dim and not is_known(counts[i], 1)
+        ),
+        None,
     )
 
-
-def _is_new(tiling: Tiling, stage: Stage, point: grid.Point) -> Condition:
-    if stage.holds_shifts:
-        return point.is_first_phase
-    is_held = grid.follows_sharer(tiling, stage.view)
-    return point.has_terms if is_held is False else lax.bitwise_not(is_held)
-
-
-@dataclasses.dataclass(frozen=True)
-class Packer:
-    """Copies a block into its stage, in the operand's memory order, with zeros for padding."""
-
-    tiling: Tiling
-    stage: Stage
-    source: Source
-    stage_ref: Ref
-    point: grid.Point
-
-    def pack(self, places: Mapping[Run, Index] | None = None) -> None:
-        """Loops over the outermost run that has no place yet."""
-        places = places or {}
-        remaining = [run for run in self.stage.runs if run not in places]
-        if not remaining:
-            return self._copy(places)
-        run = min(remaining, key=lambda run: (run.dim, -run.step))
-        loops.each(steps(self._needed(run), run.chunk), lambda i: self.pack({**places, run: i * run.chunk}))
-
-    def _needed(self, run: Run) -> Index:
-        """How much of the run this block uses."""
-        axes, extents = self.tiling.contraction, self.point.extents
-        (axis, factor), *others = run.terms
-        if axis in (PANEL, WORD):
-            return steps(extents[axes.n if axis == PANEL else axes.k[-1]], run.step)
-        if others or factor < 0 or axis in (COLUMN, PART):
-            return run.extent
-        return steps(extents[axis], self.tiling.unit(axis)) * self.tiling.unit(axis)
-
-    def _copy(self, places: Mapping[Run, Index]) -> None:
-        runs, dims = self.stage.runs, self.stage.dims
-        chunks = {run.dim: run.chunk for run in runs if run.chunk > 1}
-        starts = [
-            sum(places[run] * run.step for run in runs if run.dim == i)
-            + (0 if self.stage.holds_shifts else self.point.shift(dim))
-            for i, dim in enumerate(dims)
-        ]
-        piece = self.source.read(starts, chunks).astype(self.stage.dtype)
-        piece, inside = piece.T if self.stage.is_transposed else piece, []
-        for i, dim in enumerate(dims):
-            if needs_zeros(self.tiling, self.stage, i):
-                place = int32(grid.block_start(self.tiling, dim, self.point.starts) + starts[i])
-                if i in chunks:
-                    offsets = lax.broadcasted_iota(np.int32, piece.shape, list(chunks).index(i))
-                    place = lax.add(place, offsets.ravel())
-                inside += [lax.ge(place, int32(0)), lax.lt(place, int32(dim.size))]
-        if inside:  # Flat, so that short rows share their vectors.
-            zeros = lax.full((piece.size,), 0, piece.dtype)
-            piece = lax.select(functools.reduce(lax.bitwise_and, inside), piece.ravel(), zeros).reshape(
-                piece.shape
+    def walk(places: Mapping[int, Index], is_zeros: bool | None) -> None:
+        starts = [edge.shift for edge in edges]
+        for i, place in places.items() if len(places) >= asked_at else ():
+            starts[strips[i].dim] += place * strips[i].step
+        if len(places) == asked_at and is_zeros is None:
+            exists = functools.reduce(lax.bitwise_and, [edges[i].has(int32(starts[i])) for i in checked])
+            pads = any(edges[i].needs_zeros for i in checked)
+            lax.cond(exists, lambda: walk(places, False), lambda: walk(places, True) if pads else None)
+        elif len(places) < len(strips):
+            i = order[len(places)]
+            loops.each(counts[i], lambda number: walk({**places, i: number * strips[i].chunk}, is_zeros))
+        else:
+            size = math.prod(strip.chunk for strip in strips)
+            piece = (
+                lax.full((size,), 0, stage.dtype)
+                if is_zeros
+                else _chunk(strips, edges, source, starts, stage.dtype)
             )
-        self.stage_ref[
-            indexer(*(span(places[run], run.chunk if run.chunk > 1 else None) for run in runs))
-        ] = piece
+            if rows and not is_zeros:
+                ahead = list(starts)
+                ahead[rows.dim] += min(max(_ROWS_AHEAD, rows.chunk) * rows.step, MAX_AXIS)
+                piece = source.prefetch(
+                    piece, ahead, {strip.dim: strip.chunk for strip in strips if strip.chunk > 1}
+                )
+            _store(strips, stage, sum(place * strips[i].stride for i, place in places.items()), piece)
+
+    walk({}, None if checked else False)
 
 
-def needs_zeros(tiling: Tiling, stage: Stage, i: int) -> bool:
-    """Whether elements outside the operand's dimension `i` enter a sum: padding, or the last vector of k."""
-    axes, dim = tiling.contraction, stage.dims[i]
-    if dim == axes.plain(axes.k[-1]):
-        return dim.size % tiling.unit(axes.k[-1]) != 0
-    only_taps = bool(dim.terms) and all(axis in axes.phases for axis, _ in dim.terms) and dim.terms[0][1] > 0
-    return axes.pads(dim) and not only_taps
+def _chunk(
+    strips: Sequence[Strip], edges: Sequence[_Edge], source: Source, starts: Sequence[Index], dtype: np.dtype
+) -> jax.Array:
+    """One of each strip, in the order of the stage. It is flat, so that short rows share their vectors."""
+    chunks = {strip.dim: strip.chunk for strip in strips if strip.chunk > 1}
+    piece = lax.convert_element_type(source.read(starts, chunks), dtype)
+    shape, piece = tuple(chunks.values()), (piece if list(chunks) == sorted(chunks) else piece.T).ravel()
+    for axis, i in enumerate(chunks):
+        if edges[i].needs_zeros:
+            places = lax.add(int32(starts[i]), lax.broadcasted_iota(np.int32, shape, axis).ravel())
+            piece = lax.select(edges[i].has(places), piece, lax.full_like(piece, 0))
+    return piece
 
 
-def needs_packing(tiling: Tiling, stage: Stage) -> bool:
-    return tiling.depth > 1 or any(needs_zeros(tiling, stage, i) for i in range(len(stage.dims)))
+def _store(strips: Sequence[Strip], stage: Ref, first: Index, piece: jax.Array) -> None:
+    """As few rows as the strides allow."""
+    chunked, length = [strip for strip in strips if strip.chunk > 1], 1
+    while chunked and is_known(chunked[-1].stride, length):
+        length *= chunked.pop().chunk
+    moves = itertools.product(*([strip.stride * i for i in range(strip.chunk)] for strip in chunked))
+    # Behind the barrier, the rows of a transpose share their shuffles.
+    rows = jnp.split(lax.optimization_barrier(piece), piece.size // length) if chunked else [piece]
+    for move, values in zip(moves, rows, strict=True):
+        stage[indexer(span(sum(move, first), length))] = values

@@ -8,58 +8,71 @@ import math
 
 import jax
 import numpy as np
-from jax.experimental import pallas as pl
+from jax.tree_util import Partial
 
-from pallas_kernels.cpu.call import Blocked, Call
-from pallas_kernels.cpu.matmul import grid, loaders, sources
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
+from pallas_kernels.cpu.call import Call, Kernel
+from pallas_kernels.cpu.matmul import loaders, sources
+from pallas_kernels.cpu.matmul.schedule import Grid, Operand, Scheduler
+from pallas_kernels.cpu.matmul.sources import Codes
 from pallas_kernels.cpu.matmul.stages import Stage
 from pallas_kernels.cpu.matmul.tiling import Tiling
 from pallas_kernels.language import loops
-from pallas_kernels.language.indices import Indexer, Refs, indexer
+from pallas_kernels.language.indices import Refs
 from pallas_kernels.planning.device import NARROWEST_VECTOR
 
 SHARED = "stages"  # The result of the one kernel, and the operand of the other.
 
 
-def blocked(tiling: Tiling, stage: Stage) -> Blocked:
+def name(tiling: Tiling, stage: Stage) -> str:
+    return SHARED if tiling.is_shared(stage) else stage.view.name
+
+
+def blocked(scheduler: Scheduler, operand: Operand) -> Blocked:
     """Each grid point sees its stage."""
-    axes = _outermost_first(tiling, stage)
-
-    def index_map(*along_grid: jax.Array) -> Indexer:
-        numbers, phase = grid.block_numbers(tiling, along_grid), grid.phase_number(tiling, along_grid)
-        return indexer(phase, *(numbers[axis] for axis in axes), *(0 for _ in stage.shape))
-
-    counts = (math.prod(tiling.phases), *(tiling.counts[axis] for axis in axes))
-    spec = pl.BlockSpec((*(None for _ in counts), *stage.shape), index_map)
-    return Blocked((*counts, *stage.shape), stage.dtype, spec)
+    own = [axis for dimension in operand.dimensions for axis, _ in dimension.terms]
+    spans = [
+        Span.tiled(scheduler.axes[axis].blocks, None, axis)
+        for axis in _outermost_first(scheduler.tiling, own)
+    ]
+    phases = Span.tiled(math.prod(scheduler.tiling.phases), None, "phase")
+    return Blocked((phases, *spans, Span.whole(operand.size)), operand.dtype)
 
 
 def call(name: str, tiling: Tiling) -> Call:
     """Its grid is the main loop's, less the axes that the right operand lacks."""
-    stage, view = tiling.rhs, tiling.contraction.rhs
-    outer = (tiling.counts[axis] if axis in view.axes else 1 for axis in tiling.outer_axes)
-
-    def kernel(inputs: Refs, outputs: Refs, scratch: Refs) -> None:
-        point = grid.point(tiling)
-        source = sources.source(tiling, stage, inputs[view.name], point)
-        packer = loaders.Packer(tiling, stage, source, outputs[SHARED], point)
-        loops.when(point.is_busy, lambda: loops.when(point.has_terms, packer.pack))
-
-    return Call(
-        f"{name}_packing",
-        (tiling.problem, tiling.blueprint),
-        kernel,
-        grid=(tiling.splits, *outer, *tiling.phases, tiling.steps),
-        inputs={view.name: sources.blocked(tiling, stage)},
-        outputs={SHARED: blocked(tiling, stage)},
+    scheduler = Scheduler(tiling)
+    operand = scheduler.operand(tiling.rhs)
+    given, codes = sources.described(scheduler, tiling.rhs, operand)
+    kernel = Kernel(
+        Partial(_kernel, scheduler.grid, operand, codes),
+        Partial(Grid.locate, scheduler.grid),
+        scheduler.shape(tiling.rhs.view),
+        inputs={operand.name: given},
+        outputs={SHARED: blocked(scheduler, operand)},
         lanes=max(tiling.lanes, NARROWEST_VECTOR),
     )
+    return Call(f"{name}_packing", kernel)
+
+
+def _kernel(
+    grid: Grid,
+    operand: Operand,
+    codes: Codes | None,
+    coordinates: Coordinates,
+    inputs: Refs,
+    outputs: Refs,
+    _: Refs,
+) -> None:
+    point, source = grid.point(coordinates), sources.source(inputs[operand.name], codes, coordinates)
+    pack = functools.partial(loaders.pack, grid, operand, source, outputs[SHARED], point)
+    loops.when(point.is_busy, lambda: loops.when(point.has_terms, pack))
 
 
 def pack(tiling: Tiling, stage: Stage, values: jax.typing.ArrayLike) -> np.ndarray:
     """With zeros wherever a stage reaches past the operand."""
-    axes = _outermost_first(tiling, stage)
-    _, *along = np.indices(blocked(tiling, stage).shape, sparse=True)
+    axes = _outermost_first(tiling, stage.view.axes)
+    along = np.indices((*(tiling.counts[axis] for axis in axes), *stage.shape), sparse=True)
     numbers, places = dict(zip(axes, along, strict=False)), along[len(axes) :]
     indices = [
         numbers[dim.axis] * tiling.blocks[dim.axis]
@@ -72,6 +85,6 @@ def pack(tiling: Tiling, stage: Stage, values: jax.typing.ArrayLike) -> np.ndarr
     return np.where(is_inside, gathered, np.zeros((), stage.dtype))
 
 
-def _outermost_first(tiling: Tiling, stage: Stage) -> list[str]:
+def _outermost_first(tiling: Tiling, axes: list[str]) -> list[str]:
     """The summed axes come last, so that each program reads one stretch of memory."""
-    return sorted(stage.view.axes, key=tiling.contraction.k.__contains__)
+    return sorted(axes, key=tiling.contraction.k.__contains__)

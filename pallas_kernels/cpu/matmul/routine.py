@@ -1,22 +1,24 @@
 """Plans and launches a product on the main loop."""
 
 import functools
-import json
 from collections.abc import Callable
 
 import jax
 
-from pallas_kernels.cpu import elementwise, reduction
 from pallas_kernels.cpu.call import Launcher
-from pallas_kernels.cpu.matmul import constraints, grid, kernel, prepacking, search
+from pallas_kernels.cpu.fusion import sweep
+from pallas_kernels.cpu.matmul import constraints, kernel, prepacking, search
+from pallas_kernels.cpu.matmul.blocking import Blocking
 from pallas_kernels.cpu.matmul.cost import cycles
 from pallas_kernels.cpu.matmul.tiling import Tiling
 from pallas_kernels.errors import SetupError
-from pallas_kernels.planning import cache, tuning
+from pallas_kernels.planning import tuning
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Origin, Plan
 from pallas_kernels.problems import Array, Operands, Product, Reduction, Results
+
+_PLANS_IN_MEMORY = 1024  # Like layers share theirs.
 
 
 def accepts(problem: Product, blueprint: Blueprint | None, device: Cpu) -> bool:
@@ -40,42 +42,35 @@ def plan(
             "cpu",
             blueprint,
             grid=(tiling.count(axes.m), tiling.counts[axes.n], tiling.count(axes.batch)),
-            bounds_checks=grid.bounds_checks(tiling),
+            bounds_checks=tiling.bounds_checks,
             scratch_bytes=tiling.scratch_bytes,
             origin=origin,
-            left_to_xla=elementwise.lacking(*(output.epilogue for output in problem.outputs)),
+            left_to_xla=sweep.lacking(*(output.epilogue for output in problem.outputs)),
         )
 
     if blueprint:
         return validated(blueprint, "forced")
     tuned = tuning.lookup(problem, device)
-    # It was tuned with nothing fused, and a head under an unpacked operand would run at every use.
-    if tuned and not (problem.burdens and "unpacked" in (tuned.lhs_order, tuned.rhs_order)):
+    # It was tuned with nothing fused, and a prologue under an unpacked operand would run at every use.
+    if tuned and not (problem.fused_work and "unpacked" in (tuned.lhs_order, tuned.rhs_order)):
         try:
             return validated(tuned, "tuned")
         except SetupError as error:
-            if not problem.burdens:
+            if not problem.fused_work:
                 tuning.report_stale(problem, error)
-    return validated(inferred(search.ranked, inner, device), "inferred")
+    return validated(inferred(inner, device), "inferred")
 
 
-@functools.lru_cache(maxsize=1024)
-def inferred(ranked: Callable[[Product, Cpu], list[Blueprint]], problem: Product, device: Cpu) -> Blueprint:
-    """The first of a search, which is kept on disk. A problem's algorithm says which search that is."""
-
-    def infer() -> bytes:
-        return json.dumps(tuning.encode(ranked(problem, device)[0])).encode()
-
-    return Blueprint(**json.loads(cache.fetch(("blueprint", problem, device), infer)))
+inferred = functools.lru_cache(maxsize=_PLANS_IN_MEMORY)(search.best)
 
 
 def candidates(problem: Product, device: Cpu) -> list[Blueprint]:
-    return list(dict.fromkeys([inferred(search.ranked, problem, device), *search.varied(problem, device)]))
+    return list(dict.fromkeys([inferred(problem, device), *search.varied(problem, device)]))
 
 
 def cost(problem: Product, plan: Plan, device: Cpu) -> float:
     assert plan.blueprint
-    return cycles(Tiling(problem, plan.blueprint), device, [plan.blueprint.split_k])[plan.blueprint.split_k]
+    return float(cycles(Blocking(problem, plan.blueprint), device))
 
 
 def launch(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher: Launcher) -> Results:
@@ -109,4 +104,4 @@ def in_splits(plan: Plan, run: Callable[[Product], Results], launcher: Launcher,
     partial_sums = run(problem.unfinished())["result"]
     stack = Array((splits, *problem.result.shape), problem.finishing)
     adding = Reduction(stack, tuple(axis == 0 for axis in range(len(stack.shape))), problem.outputs)
-    return reduction.add_up("add_splits", adding, {"source": partial_sums}, launcher)
+    return sweep.run("add_splits", adding, {"source": partial_sums}, launcher)

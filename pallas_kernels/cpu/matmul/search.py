@@ -1,127 +1,78 @@
-"""Infers a product's blueprint: lists the register tiles that suit it, and searches their blocks by cost."""
+"""Infers a product's blueprint: chooses a register tile, and then prices all its usual blocks at once.
 
-import bisect
+Every register tile and way of packing is another kernel to compile. So a product leaves the usual ones only
+for a clear gain.
+"""
+
 import collections
 import dataclasses
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from pallas_kernels.cpu import speeds
-from pallas_kernels.cpu.matmul import constraints, cost, loaders
-from pallas_kernels.cpu.matmul.stages import Stage
-from pallas_kernels.cpu.matmul.tiling import MANY_ROWS, Tiling
+from pallas_kernels.cpu.matmul import constraints, cost
+from pallas_kernels.cpu.matmul.blocking import Blocking, Count, contraction, least, most, where
 from pallas_kernels.planning.blueprint import Blueprint, Order, Size
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Product
-from pallas_kernels.problems.contraction import Contraction, contract
-from pallas_kernels.problems.geometry import cdiv
+from pallas_kernels.problems.contraction import View
+from pallas_kernels.problems.geometry import cdiv, round_up
 
-Block = tuple[int, ...]  # The elements along m, n and k.
-
-# Roughly a factor of 2 apart, and then evened out. Those along k hold whole 3 x 3 windows of usual widths.
+# Along m, n and k: roughly a factor of 2 apart, and then evened out. Those of k hold whole 3 x 3 windows.
 _BLOCK_SIZES = (
     (8, 16, 32, 64, 128, 256, 512, 1024, 2048),
     (32, 64, 128, 192, 256, 512, 1024, 4096, 16384),
-    (8, 16, 32, 64, 144, 288, 400, 640, 1200, 4096),
+    (8, 16, 32, 64, 144, 288, 400, 640, 1200, 2400, 4800),
 )
-_FIRST_BLOCK: Block = (256, 128, 256)  # Its stages fit any L2.
-_SEARCH_ORDER = (2, 0, 1, 2)  # k decides most, so it is chosen first, and again last.
-# Under many rows there is a second valley: blocks of all of k, whose right stage a thread packs just once.
-_FEW_ROWS_AND_COLUMNS = 32, 128
-_CLEARLY_WORSE = 1.03  # Less than this may only be how evenly a block divides its axis.
-_THIN = 32  # With a side this short, an operand is reused too little to be sure that packing pays.
-# Taller or wider partitions save next to no loads, and need more pointers.
-_MOST_ROWS, _MOST_COLUMNS = 12, 8
+_USUAL_BLOCK = 256, 128, 256  # Register tiles are compared on it.
+# An unusual kernel must save this share of the time, and so many cycles.
+_CLEAR_SHARE, _CLEAR_CYCLES = 0.03, 2_000
+_ALIGNED = 32  # A block along channels starts on a cache line, and on the usual block of scales.
+_THIN = 32  # Under so few columns, the left operand is reused too little to be sure that packing pays.
+_MOST_ROWS, _WIDTHS = 12, (1, 2, 3, 4, 8)  # Taller or wider partitions save next to no loads.
+_FEWEST_SUMS = 10  # With fewer in registers, each multiply-add waits for the one before it.
 _FEW_ROWS = 4  # These reuse a transposed right operand too little to repay transposing it.
-# A loop along k of up to so many tiles is unrolled whole, and a longer one by the usual number.
+# A static loop along k of up to so many tiles is unrolled whole, and any other by the usual number.
 _SHORT_LOOP, _USUAL_UNROLL = 8, 4
 _PROGRAMS_PER_CORE = 8  # Enough to even out the cores' speeds.
-_FEWEST_SHARING = 3  # Two threads repeat too little packing to repay a second kernel, or a second search.
-# For measuring: the partitions of each kind that are searched, the candidates that are kept, and the places
-# in the ranking that a candidate loses for each choice that it shares with an earlier one.
-_TUNING_BREADTH, _SHORTLIST, _REPEAT_PENALTY = 5, 80, 8
+_FEWEST_SHARING = 3  # Two threads repeat too little packing to repay a second kernel.
+# For measuring: the register tiles, the blocks of each, and the places in the ranking that a candidate loses
+# for each choice that it shares with an earlier one.
+_TUNED_TILES, _TUNED_BLOCKS, _REPEAT_PENALTY = 5, 12, 8
 
 
-def ranked(problem: Product, device: Cpu, breadth: int = 2) -> list[Blueprint]:
-    """The candidates tried, fastest first. `breadth` register tiles of each kind of vector are searched."""
-    axes, device = contract(problem), dataclasses.replace(device, cores=speeds.workers(problem, device))
-    estimates: dict[Blueprint, float] = {}
+def best(problem: Product, device: Cpu) -> Blueprint:
+    return ranked(problem, device, tiles=1, blocks=1)[0]
 
-    @functools.cache
-    def estimate(base: Blueprint, block: Block) -> float:
-        tiling = Tiling(problem, _blocked(axes, base, *block))
-        by_splits = cost.cycles(tiling, device, {1, _splits(tiling, device)})
-        splits = min(by_splits, key=by_splits.__getitem__)
-        estimates[dataclasses.replace(tiling.blueprint, split_k=splits)] = by_splits[splits]
-        return by_splits[splits]
 
-    def descend(base: Blueprint, block: Block, order: Sequence[int] = _SEARCH_ORDER) -> Block:
-        choices = _block_sizes(axes, base)
-        for side in order:
-            trials = [(*block[:side], size, *block[side + 1 :]) for size in choices[side]]
-            start = min(bisect.bisect_left(trials, block), len(trials) - 1)
-            # With few rows the time is that of streaming, which has several valleys.
-            tolerance = math.inf if _rows(axes) <= _THIN else _CLEARLY_WORSE
-            block = _downhill(trials, start, functools.partial(estimate, base), tolerance)
-        return block
+def ranked(problem: Product, device: Cpu, tiles: int, blocks: int) -> list[Blueprint]:
+    """So many blocks for each packing of so many register tiles of each kind, the most promising first."""
+    device = dataclasses.replace(device, cores=speeds.workers(problem, device))
+    found: list[tuple[float, Blueprint]] = []
 
     def multiplying(base: Blueprint) -> float:
-        return cost.multiplying(Tiling(problem, _blocked(axes, base, *_FIRST_BLOCK)), device)
+        return cost.priced(cost.multiplying(_blocked(Blocking(problem, base), *_USUAL_BLOCK), device))
 
-    depth = math.prod(axes.sizes[axis] for axis in axes.k)
-    is_thin = min(_rows(axes), axes.sizes[axes.n], axes.sizes[axes.k[-1]]) <= _THIN
-    for kind in _kinds(problem, device):
-        for base in sorted(_partitions(problem, kind, device), key=multiplying)[:breadth]:
-            packings = _packings(Tiling(problem, base))
-            # Unpacked operands want other blocks than packed ones.
-            starts = [packings[0], packings[-1]] if is_thin else packings[:1]
-            blocks = {descend(start, _FIRST_BLOCK) for start in starts}
-            if _rows(axes) >= MANY_ROWS and _FIRST_BLOCK[2] < depth <= _BLOCK_SIZES[2][-1]:
-                blocks.add(descend(packings[0], (*_FEW_ROWS_AND_COLUMNS, depth), order=(1, 0)))
-            for block in blocks:
-                for packing in packings:
-                    estimate(packing, block)
-    # Shared packing makes blocks of few rows cheap, so they are searched again.
-    best = min(estimates, key=estimates.__getitem__)
-    if _may_share(Tiling(problem, best), device):
-        unsplit = dataclasses.replace(best, split_k=1)
-        shared = dataclasses.replace(unsplit, shared_packing=True)
-        # The blocks that this finds may be better without sharing too.
-        estimate(unsplit, descend(shared, dataclasses.astuple(best.block), (0, 1, 2)))
-    return sorted(estimates, key=estimates.__getitem__)
+    for kind_number, kind in enumerate(_kinds(problem, device)):
+        bases = _partitions(problem, kind, device)
+        times = [_doubted(multiplying(base), base != bases[0]) for base in bases] if bases[1:] else [0]
+        for base in [bases[i] for i in np.argsort(times)[:tiles]]:
+            for number, packing in enumerate(_packings(Blocking(problem, base), device)):
+                for time, blueprint in _best_blocks(Blocking(problem, packing), device, blocks):
+                    found.append((_doubted(time * device.cores, kind_number + number > 0), blueprint))
+    return [blueprint for _, blueprint in sorted(found, key=lambda pair: pair[0])]
 
 
-def _may_share(tiling: Tiling, device: Cpu) -> bool:
-    """Whether many threads pack the same right operand, and a packed copy of it would stay in L3."""
-    stage, problem = tiling.rhs, tiling.problem
-    are_weights = stage.view.name == "w" and not (problem.is_weight_gradient or stage.view.stored)
-    return (
-        are_weights
-        and device.cores >= _FEWEST_SHARING
-        and stage.is_packed
-        and not tiling.is_prepacked(stage)
-        and problem.array("w").size * stage.dtype.itemsize <= device.cache * device.cores
-    )
-
-
-def _downhill(
-    blocks: Sequence[Block], start: int, estimate: Callable[[Block], float], tolerance: float
-) -> Block:
-    """The best that is met on walking both ways from `start`, until one is `tolerance` times worse."""
-    best = blocks[start]
-    for way in (blocks[start + 1 :], blocks[:start][::-1]):
-        for block in way:
-            if estimate(block) > tolerance * estimate(best):
-                break
-            best = min(best, block, key=estimate)
-    return best
+def _doubted(cycles: float, is_unusual: bool) -> float:
+    return cycles * (1 + _CLEAR_SHARE) + _CLEAR_CYCLES if is_unusual else cycles
 
 
 def varied(problem: Product, device: Cpu) -> list[Blueprint]:
     """For measuring. Near neighbours differ little, so each repeat of a choice ranks lower."""
-    remaining, chosen = ranked(problem, device, _TUNING_BREADTH)[:_SHORTLIST], []
+    remaining, chosen = ranked(problem, device, _TUNED_TILES, _TUNED_BLOCKS), []
     seen: collections.Counter[object] = collections.Counter()
 
     def choices(blueprint: Blueprint) -> list[object]:
@@ -131,115 +82,157 @@ def varied(problem: Product, device: Cpu) -> list[Blueprint]:
         registers = blueprint.tile, blueprint.partition, blueprint.across_groups
         return [registers, (blueprint.lhs_order, blueprint.rhs_order), *sizes]
 
+    own = {blueprint: choices(blueprint) for blueprint in remaining}
+
     def rank(place: int) -> int:
-        return place + _REPEAT_PENALTY * sum(seen[choice] for choice in choices(remaining[place]))
+        return place + _REPEAT_PENALTY * sum(seen[choice] for choice in own[remaining[place]])
 
     while remaining:
         chosen.append(remaining.pop(min(range(len(remaining)), key=rank)))
-        seen.update(choices(chosen[-1]))
-    return chosen
-
-
-def _rows(axes: Contraction) -> int:
-    return math.prod(axes.sizes[axis] for axis in axes.m)
+        seen.update(own[chosen[-1]])
+    return list(dict.fromkeys(chosen))
 
 
 def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:
-    """The kinds of vector that suit the problem, each with the widest partition that is of use."""
-    axes, lanes = contract(problem), device.lanes(problem.accumulator)
-    rows, columns, depth = _rows(axes), axes.sizes[axes.n], axes.sizes[axes.k[-1]]
+    """The kinds of vector that suit the problem, the usual one first."""
+    axes, lanes = contraction(problem), device.lanes(problem.accumulator)
+    rows, columns, depth = (
+        math.prod(axes.sizes[axis] for axis in axes.m),
+        axes.sizes[axes.n],
+        axes.sizes[axes.k[-1]],
+    )
 
-    def narrowed(size: int) -> int:
-        return min(lanes, 1 << (size - 1).bit_length())
+    def narrowed(axis: str) -> int:
+        """A size that is not compiled in has no vectors of its own either."""
+        return min(lanes, 1 << (axes.sizes[axis] - 1).bit_length()) if is_static(axis) else lanes
 
-    def kind(tile: Size, widest: int, across_groups: bool = False) -> Blueprint:
-        partition = Size(min(rows, _MOST_ROWS), min(widest, _MOST_COLUMNS), 1)
-        return Blueprint(tile, partition, Size(1, 1, 1), across_groups=across_groups)
+    def kind(tile: Size, across_groups: bool = False) -> Blueprint:
+        return Blueprint(tile, Size(1, 1, 1), Size(1, 1, 1), across_groups=across_groups)
 
-    yield kind(Size(1, narrowed(columns), 1), cdiv(columns, lanes))
-    if constraints.has_lanes_along_k(axes) and depth > 1 and (columns < 2 * lanes or rows <= _FEW_ROWS):
-        yield kind(Size(1, 1, narrowed(depth)), columns)
-    if constraints.has_plain_k(axes) and depth > 1:
-        parts = constraints.dot_depth(problem, device)
-        if parts > 1 and columns >= lanes and not axes.shares_columns:
-            yield kind(Size(1, lanes, parts), cdiv(columns, lanes))
+    is_static = Blocking(problem, kind(Size(1, lanes, 1))).is_static
+    if constraints.has_plain_k(axes) and depth > 1 and columns >= lanes and not axes.shares_columns:
+        yield from (kind(Size(row.rows, lanes, row.depth)) for row in device.dots[::-1] if row.takes(problem))
+    yield kind(Size(1, narrowed(axes.n), 1))
+    is_thin = columns < lanes or (rows <= _FEW_ROWS and axes.rhs.dims[-1].axis in axes.k)
+    if constraints.has_lanes_along_k(axes) and depth > 1 and is_thin:
+        yield kind(Size(1, 1, narrowed(axes.k[-1])))
     if constraints.has_lanes_across_groups(axes) and columns < lanes:
-        yield kind(Size(1, narrowed(axes.sizes[axes.batch[-1]]), 1), columns, across_groups=True)
+        yield kind(
+            Size(1, min(lanes, 1 << (axes.sizes[axes.batch[-1]] - 1).bit_length()), 1), across_groups=True
+        )
 
 
-def _partitions(problem: Product, widest: Blueprint, device: Cpu) -> list[Blueprint]:
-    """Those that fit the registers, without any that has under half the tiles of the largest."""
+def _partitions(problem: Product, kind: Blueprint, device: Cpu) -> list[Blueprint]:
+    """For a few widths, the tallest that fits the registers and one that divides m. The usual is first."""
+    blocking, axes = Blocking(problem, kind), contraction(problem)
     # Overlapping windows share left vectors between taps, which then take two registers in five.
-    overlaps = contract(problem).shares_columns
-    most = device.registers * 3 // 5 if overlaps else constraints.most_accumulators(device)
-    sizes = itertools.product(range(1, widest.partition.m + 1), range(1, widest.partition.n + 1))
-    shapes = {dataclasses.replace(widest, partition=Size(m, n, 1)): m * n for m, n in sizes if m * n <= most}
+    sums = device.registers * 3 // 5 if axes.shares_columns else constraints.most_accumulators(device)
+    rows = blocking.size([blocking.sliding_axis] if blocking.sliding_axis else axes.m)
+    needed, inner = cdiv(axes.sizes[axes.n], blocking.unit(axes.n)), cdiv(axes.sizes[axes.k[-1]], kind.tile.k)
+    is_unrolled_whole = blocking.is_static(axes.k[-1]) and inner <= _SHORT_LOOP
+    is_static = not axes.m or (blocking.sliding_axis and blocking.is_static(blocking.sliding_axis))
+    found: list[Blueprint] = []
+    for width in (2 if axes.shares_columns else device.registers // 8, *_WIDTHS):
+        width = min(width, needed) if found or blocking.is_static(axes.n) else width
+        tallest = min(sums // width, _MOST_ROWS)
+        heights = range(min(tallest, rows), 0, -1)
+        evened = min(heights, key=lambda height: cdiv(rows, height) * _rows_worth(height, width))
+        for height in [evened] if is_static else [tallest, evened]:
+            partition = Size(height, width, inner if is_unrolled_whole else _USUAL_UNROLL)
+            found.append(dataclasses.replace(kind, partition=partition))
     fitting = [
-        shape
-        for shape in shapes
-        if constraints.registers(shape, problem.accumulator, device) <= device.registers
+        each for each in found if constraints.registers(each, problem.accumulator, device) <= device.registers
     ]
-    largest = max(shapes[shape] for shape in fitting)
-    return [shape for shape in fitting if 2 * shapes[shape] >= largest]
+    return list(dict.fromkeys(fitting))
 
 
-def _packings(tiling: Tiling) -> list[Blueprint]:
-    """With both operands packed, and then with each unpacked where that needs no zeros, gather or head."""
-
-    def orders(stage: Stage) -> list[Order | None]:
-        gathers = tiling.lane_axis in stage.view.axes and (tiling.lane_axis, 1) not in stage.dims[-1].terms
-        is_computed = tiling.problem.burden(stage.view.name)
-        return (
-            [None] if gathers or is_computed or loaders.needs_packing(tiling, stage) else [None, "unpacked"]
-        )
-
-    pairs = itertools.product(orders(tiling.lhs), orders(tiling.rhs))
-    return [dataclasses.replace(tiling.blueprint, lhs_order=lhs, rhs_order=rhs) for lhs, rhs in pairs]
+def _rows_worth(height: int, width: int) -> float:
+    """The time of a partition's step, in rows. Its right tiles cost half a row, and a reloaded row more."""
+    return max(height, _FEWEST_SUMS / width) + 0.5 + 0.25 * max(height - cost.POINTER_REGISTERS, 0)
 
 
-def _block_sizes(axes: Contraction, blueprint: Blueprint) -> list[list[int]]:
-    """For m, n and k: the sizes up to the first that holds all of it."""
-    choices = []
+def _packings(blocking: Blocking, device: Cpu) -> Iterator[Blueprint]:
+    """With both operands packed, and then with a thin product's in place, or with the weights packed once."""
+    axes, problem, blueprint = blocking.contraction, blocking.problem, blocking.blueprint
+
+    def orders(view: View, others: Sequence[str], thin: int) -> list[Order | None]:
+        gathers = blocking.lane_axis in view.axes and (blocking.lane_axis, 1) not in view.dims[-1].terms
+        is_thin = blocking.size(others) <= thin and not axes.shares_columns
+        is_open = is_thin and not (gathers or problem.work_on(view.name) or blocking.needs_packing(view))
+        is_read_once = blocking.size(others) == 1 and view.name not in problem.constants
+        return [None] if not is_open else ["unpacked"] if is_read_once else [None, "unpacked"]
+
+    for lhs, rhs in itertools.product(
+        orders(axes.lhs, [axes.n], _THIN), orders(axes.rhs, axes.m, blueprint.partition.m)
+    ):
+        # The tiles of one trip share the scales of a quantized operand that is unpacked as it is read.
+        unroll = _SHORT_LOOP if rhs and axes.rhs.stored else blueprint.partition.k
+        partition = dataclasses.replace(blueprint.partition, k=unroll)
+        yield dataclasses.replace(blueprint, partition=partition, lhs_order=lhs, rhs_order=rhs)
+    are_weights = axes.rhs.name == "w" and not (
+        problem.is_weight_gradient or axes.rhs.stored or "w" in problem.constants
+    )
+    fits_l3 = problem.array("w").size * problem.accumulator.itemsize <= device.cache * device.cores
+    if are_weights and fits_l3 and device.cores >= _FEWEST_SHARING:
+        yield dataclasses.replace(blueprint, shared_packing=True)
+
+
+def _best_blocks(base: Blocking, device: Cpu, count: int) -> Iterator[tuple[float, Blueprint]]:
+    axes, wanted = base.contraction, []
     for side, sizes in zip((axes.m, (axes.n, *axes.batch[-1:]), axes.k), _BLOCK_SIZES, strict=True):
-        total = math.prod(axes.sizes[axis] for axis in side) + blueprint.tile.k - 1
-        choices.append(
-            [size for size in sizes if size < total] + [size for size in sizes if size >= total][:1]
+        total = base.size(side) + base.blueprint.tile.k - 1
+        wanted.append(sizes[: 1 + sum(size < total for size in sizes)])
+    blocking = _blocked(base, *np.ix_(*wanted))
+    if np.any((splits := _splits(blocking, device)) > 1):
+        both = np.stack(np.broadcast_arrays(1, splits))
+        blocking = Blocking(base.problem, dataclasses.replace(blocking.blueprint, split_k=both))  # type: ignore[arg-type]
+    all_, times = blocking.blueprint, cost.cycles(blocking, device)
+    times = times * most(_scratch(blocking) / max(device.cache, device.l2), 1) ** 2  # Each thread keeps it.
+    times, *columns = np.broadcast_arrays(
+        times, all_.stage.m, all_.stage.n, all_.stage.k, all_.batch, all_.split_k
+    )
+    for i in [times.argmin()] if count == 1 else np.argsort(times, None, "stable")[:count]:
+        *stage, batch, split = (int(column.flat[i]) for column in columns)
+        yield (
+            times.flat[i],
+            dataclasses.replace(base.blueprint, stage=Size(*stage), batch=batch, split_k=split),
         )
-    return choices
 
 
-def _blocked(axes: Contraction, blueprint: Blueprint, m: int, n: int, k: int) -> Blueprint:
+def _scratch(blocking: Blocking) -> Count:
+    """Its bytes, roughly."""
+    sums = math.prod(blocking.blocks[axis] for axis in blocking.contraction.out.axes)
+    return blocking.stage_bytes + sums * blocking.accumulator.itemsize * (blocking.steps > 1)
+
+
+def _blocked(base: Blocking, m: Count, n: Count, k: Count) -> Blocking:
     """With a stage near these block sizes, evened out so that the last block is not much shorter."""
-    tile = blueprint.tile
-    inner = cdiv(axes.sizes[axes.k[-1]], tile.k)
-    # The tiles of one trip share the scales of a quantized operand that is unpacked as it is read.
-    shares_scales = axes.rhs.stored and blueprint.rhs_order == "unpacked"
-    unrolled = min(inner, _SHORT_LOOP) if inner <= _SHORT_LOOP or shares_scales else _USUAL_UNROLL
-    partition = Size(blueprint.partition.m, blueprint.partition.n, unrolled)
+    axes, blueprint = base.contraction, base.blueprint
 
-    def stage(side: tuple[str, ...], wanted: int, unit: int) -> int:
+    def stage(side: Sequence[str], wanted: Count, unit: int) -> Count:
         inside = 1
         for axis in reversed(side):
-            size = axes.sizes[axis] + (-axes.sizes[axis] % tile.k if axis == axes.k[-1] else 0)
-            if inside * size > wanted:
-                return cdiv(inside * cdiv(size, cdiv(size, max(wanted // inside, 1))), unit)
-            inside *= size
+            size = round_up(axes.sizes[axis], base.granule(axis))
+            length = cdiv(size, cdiv(size, most(wanted // inside, 1)))
+            if axis in axes.k[-1:] and axes.lhs.dims[-1] == axes.plain(axis):
+                length = where(length > _ALIGNED, least(round_up(length, _ALIGNED), size), length)
+            inside = inside * length
         return cdiv(inside, unit)
 
-    width = partition.n * (1 if blueprint.across_groups else tile.n)
     stages = Size(
-        stage(axes.m, m, partition.m), stage((axes.n,), n, width), stage(axes.k, k, tile.k * partition.k)
+        stage(axes.m, m, blueprint.partition.m),
+        stage([axes.n], n, base.panel_width),
+        stage(axes.k, k, blueprint.tile.k * blueprint.partition.k),
     )
-    batch = stage(axes.batch[-1:], max(n // (stages.n * width), 1), 1) if axes.batch else 1
-    return dataclasses.replace(blueprint, partition=partition, stage=stages, batch=batch)
+    batch = stage(axes.batch[-1:], most(n // (stages.n * base.panel_width), 1), 1)
+    return Blocking(base.problem, dataclasses.replace(blueprint, stage=stages, batch=batch))
 
 
-def _splits(tiling: Tiling, device: Cpu) -> int:
+def _splits(blocking: Blocking, device: Cpu) -> Count:
     """Enough partial sums to keep the cores busy, where the result alone has too few blocks."""
-    axes, problem = tiling.contraction, tiling.problem
-    if tiling.accumulator != problem.finishing:
+    problem = blocking.problem
+    if blocking.accumulator != problem.finishing or device.cores == 1:
         return 1
-    programs = tiling.count((*axes.batch, *axes.m, axes.n))
-    # The partial sums should stay in L3.
-    room = 1 + device.cache * device.cores // (problem.result.size * tiling.accumulator.itemsize)
-    return max(min(cdiv(_PROGRAMS_PER_CORE * device.cores, programs), tiling.count(axes.k) // 2, room), 1)
+    room = 1 + device.cache * device.cores // (problem.result.size * blocking.accumulator.itemsize)  # In L3.
+    wanted = least(cdiv(_PROGRAMS_PER_CORE * device.cores, blocking.programs), room)
+    return most(least(wanted, blocking.count(blocking.contraction.k) // 2), 1)

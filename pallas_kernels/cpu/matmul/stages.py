@@ -16,9 +16,6 @@ from pallas_kernels.problems.geometry import round_up
 # instruction the innermost axis of k is `WORD * depth + PART`.
 PANEL, COLUMN, WORD, PART = "panel", "column", "word", "part"
 
-# Packing copies a run of up to this many vectors at once, and a longer one in chunks of up to half as many.
-_MAX_CHUNK_VECTORS = 16
-_MAX_CHUNK_WORK = 32  # In instructions. More only take longer to compile.
 # Strides, in cache lines, at which rows, and planes of rows, fall into a few sets of L1.
 _CROWDED_ROWS, _CROWDED_PLANES = 4, 32
 
@@ -57,7 +54,7 @@ class Stage:
     """A block of `view` as `runs` in memory order, with values of `dtype`.
 
     It is packed into scratch of `shape`, or with no shape read where it lies. If it `holds_shifts`, its runs
-    are long enough for every stride phase.
+    are long enough for every stride phase. If it `has_pitch`, its rows lie as far apart for any block.
     """
 
     view: View
@@ -65,12 +62,13 @@ class Stage:
     dtype: np.dtype
     shape: tuple[int, ...] = ()
     holds_shifts: bool = False
+    has_pitch: bool = False
 
     @staticmethod
-    def packed(view: View, runs: list[Run], dtype: np.dtype, lanes: int, work: int) -> "Stage":
+    def packed(view: View, runs: list[Run], dtype: np.dtype, lanes: int, chunk: int) -> "Stage":
         """Packing moves whole vectors, or transposes squares if the operand has another minor run.
 
-        `work` is the instructions that compute each vector, if the operand has a head.
+        It copies the last run `chunk` elements at a time.
         """
         last = len(view.dims) - 1
         adjacent = [run for run in runs if run.dim == last and run.step == 1][-1:]
@@ -79,11 +77,17 @@ class Stage:
         elif _has_short_pixels(view, runs, lanes):
             runs[-2:] = runs[-2]._replace(chunk=lanes), runs[-1]._replace(chunk=runs[-1].extent)
         elif adjacent == runs[-1:]:
-            runs[-1] = runs[-1]._replace(chunk=_chunk(runs[-1].extent, lanes, work))
+            runs[-1] = runs[-1]._replace(chunk=chunk)
         else:
-            turned = adjacent + [run for run in runs[-1:] if run.step == 1 and run.dim != last]
-            runs = [run._replace(chunk=min(run.extent, lanes)) if run in turned else run for run in runs]
+            transposed = adjacent + [run for run in runs[-1:] if run.step == 1 and run.dim != last]
+            runs = [run._replace(chunk=min(run.extent, lanes)) if run in transposed else run for run in runs]
         return Stage(view, tuple(runs), dtype, _staggered(runs, dtype))
+
+    def with_pitch(self, longest: int) -> "Stage":
+        """With room for rows of so many elements."""
+        *others, last = self.runs
+        shape = _staggered([*others, last._replace(extent=longest)], self.dtype)
+        return dataclasses.replace(self, shape=shape, has_pitch=True)
 
     @property
     def dims(self) -> Dims:
@@ -92,12 +96,6 @@ class Stage:
     @property
     def is_packed(self) -> bool:
         return bool(self.shape)
-
-    @property
-    def is_transposed(self) -> bool:
-        """Whether packing turns squares of elements."""
-        chunked = [run.dim for run in self.runs if run.chunk > 1]
-        return chunked != sorted(chunked)
 
     @property
     def nbytes(self) -> int:
@@ -111,6 +109,12 @@ class Stage:
     def span(self) -> int:
         """The elements of the operand that one block spans, with any that strides skip."""
         return math.prod(min(self.length(i), dim.size) for i, dim in enumerate(self.dims))
+
+    def stride(self, axis: str) -> int:
+        """How far a step along an axis moves in a packed stage."""
+        return sum(
+            dict(run.terms).get(axis, 0) * math.prod(self.shape[i + 1 :]) for i, run in enumerate(self.runs)
+        )
 
     def length(self, dim: int) -> int:
         """How much of the operand's dimension `dim` one block spans."""
@@ -144,12 +148,3 @@ def _staggered(runs: Sequence[Run], dtype: np.dtype) -> tuple[int, ...]:
     elif len(runs) > 2 and math.prod(shape[-2:]) % (_CROWDED_PLANES * line) == 0:
         shape[-2] += 1
     return tuple(shape)
-
-
-def _chunk(extent: int, lanes: int, work: int) -> int:
-    """A length of a few vectors that covers `extent` with little to spare."""
-    most = max(min(_MAX_CHUNK_VECTORS, _MAX_CHUNK_WORK // max(work, 1)), 4)
-    if extent <= most * lanes:
-        return extent
-    lengths = [vectors * lanes for vectors in range(most // 2, 1, -1)]
-    return min(lengths, key=lambda chunk: round_up(extent, chunk))

@@ -1,175 +1,41 @@
-"""A blueprint laid over a contraction: the block on each axis, and the layout of the two stages."""
+"""A blocking with the layout of its two stages, the segments of its sums, and what it prefetches."""
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
 from pallas_kernels.cpu.matmul import stages
+from pallas_kernels.cpu.matmul.blocking import SHORT_SUM, Blocking
 from pallas_kernels.cpu.matmul.stages import COLUMN, PANEL, PART, WORD, Run, Stage
 from pallas_kernels.language import summation
-from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import CACHE_LINE, NARROWEST_VECTOR
-from pallas_kernels.problems import Array, Product, dtypes
-from pallas_kernels.problems.contraction import Contraction, Dim, Dims, View, contract, is_tap
+from pallas_kernels.problems.contraction import View
 from pallas_kernels.problems.geometry import cdiv, round_up
 
 # In partitions. It bounds the code of the inner loop.
 _MAX_UNROLL = 16
-# Finding the taps that read only padding pays once a partition of rows takes this many micro-kernel steps.
+# Finding the taps that read only padding pays once a partition of rows takes this many steps along k.
 _WORTH_SKIPPING = 1024
+_STRIP_COLUMNS = 256  # Their sums stay in L1 until they are written.
 # With fewer multiply-adds to each cache line, memory is busy all the time, and prefetching only adds work...
 _TILES_TO_HIDE_A_LINE = 24
 # ...unless the block is more stretches of memory than the hardware's own prefetcher follows.
-_TILES_TO_HIDE_A_SCATTERED_LINE = 4
-STREAMS = 8  # Those that it follows.
-# So many prefetches at its start do not hold a partition up. More are spread over its trips, a few at a time.
-_LINES_AT_THE_START, _LINES_IN_A_BURST = 12, 4
-# A right stage that is kept from block to block is not prefetched. Under so many rows, the wait is small.
-MANY_ROWS = 512
+_TILES_TO_HIDE_A_SCATTERED_LINE, _STREAMS = 4, 8
+# So many prefetches in a row do not hold the multiplying up. For more, k is cut into shorter segments.
+_LINES_IN_A_BURST, _SHORTEST_PIECE = 6, 16
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Tiling:
-    problem: Product
-    blueprint: Blueprint
-
-    @functools.cached_property
-    def contraction(self) -> Contraction:
-        return contract(self.problem)
-
-    @functools.cached_property
-    def accumulator(self) -> np.dtype:
-        return self.problem.accumulator
-
-    # The tile and the partition.
-
-    @functools.cached_property
-    def lanes(self) -> int:
-        tile = self.blueprint.tile
-        return tile.n if tile.n > 1 else tile.k
-
-    @functools.cached_property
-    def depth(self) -> int:
-        """The products that one instruction adds to each lane."""
-        return self.blueprint.tile.n * self.blueprint.tile.k // self.lanes
-
-    @functools.cached_property
-    def lane_axis(self) -> str:
-        axes = self.contraction
-        if self.blueprint.across_groups:
-            return axes.batch[-1]
-        return axes.k[-1] if self.blueprint.tile.n < self.lanes else axes.n
-
-    def unit(self, axis: str) -> int:
-        """The elements of `axis` in one tile."""
-        if axis == self.lane_axis:
-            return self.lanes
-        return self.depth if axis == self.contraction.k[-1] else 1
-
-    @property
-    def panel_width(self) -> int:
-        return self.blueprint.partition.n * self.unit(self.contraction.n)
-
+class Tiling(Blocking):
     @property
     def unroll(self) -> int:
         """The tiles along k in one trip of the inner loop."""
-        blueprint = self.blueprint
+        blueprint, inner = self.blueprint, self.contraction.k[-1]
         tiles = blueprint.partition.k * (min(blueprint.stage.k, _MAX_UNROLL) if blueprint.unroll else 1)
-        return min(tiles, self.volume(self.contraction.k[-1:]))
-
-    # The block.
-
-    @functools.cached_property
-    def blocks(self) -> dict[str, int]:
-        """The elements of each axis in one block."""
-        axes, blueprint = self.contraction, self.blueprint
-        blocks = dict.fromkeys(axes.batch, 1)
-        blocks |= self._box(axes.m, blueprint.block.m) | self._box(axes.k, blueprint.block.k)
-        blocks[axes.n] = min(
-            blueprint.stage.n * self.panel_width, round_up(axes.sizes[axes.n], self.panel_width)
-        )
-        for axis in axes.batch[-1:]:
-            blocks[axis] = round_up(min(blueprint.batch, axes.sizes[axis]), self.unit(axis))
-        return blocks
-
-    def _box(self, axes: Sequence[str], budget: int) -> dict[str, int]:
-        """Blocks that hold at most `budget` elements together, filled from the innermost axis.
-
-        Taps go before all but a cache line of the channels, since every further tap reuses the same patch.
-        """
-        sizes, blocks = self.contraction.sizes, {}
-        for axis in reversed(axes):
-            size, room = round_up(sizes[axis], self.unit(axis)), budget
-            taps = math.prod(sizes[other] for other in axes if is_tap(other))
-            if axis == axes[-1] and not is_tap(axis) and taps > 1 and budget < size * taps:
-                line = max(CACHE_LINE // self.accumulator.itemsize, self.unit(axis))
-                room = min(budget, max(line, budget // taps // line * line))
-            blocks[axis] = min(size, room) if axis == axes[-1] else cdiv(size, cdiv(size, room))
-            budget //= blocks[axis]
-        return blocks
-
-    @functools.cached_property
-    def counts(self) -> dict[str, int]:
-        """The blocks along each axis."""
-        return {axis: cdiv(size, self.blocks[axis]) for axis, size in self.contraction.sizes.items()}
-
-    def count(self, axes: Sequence[str]) -> int:
-        return math.prod(self.counts[axis] for axis in axes)
-
-    def volume(self, axes: Sequence[str]) -> int:
-        """The tiles in one block along `axes`."""
-        return math.prod(self.blocks[axis] // self.unit(axis) for axis in axes)
-
-    @property
-    def partitions(self) -> tuple[int, int, int]:
-        """The partitions in one block: along m, the batch and n."""
-        axes = self.contraction
-        rows = cdiv(self.volume(axes.m), self.blueprint.partition.m)
-        return rows, self.volume(axes.batch), self.blocks[axes.n] // self.panel_width
-
-    @functools.cached_property
-    def phases(self) -> list[int]:
-        """The stride phases along each axis that has any."""
-        return [min(window.stride, window.size) for window in self.contraction.phases.values()]
-
-    @property
-    def splits(self) -> int:
-        return self.blueprint.split_k
-
-    @property
-    def steps(self) -> int:
-        """The blocks along k that one program adds up, at most."""
-        return cdiv(self.count(self.contraction.k), self.splits)
-
-    @functools.cached_property
-    def outer_axes(self) -> tuple[str, ...]:
-        """Those along which programs lie, as a thread walks them: in the order that packs less."""
-        axes = self.contraction
-
-        def packing(order: tuple[str, ...]) -> float:
-            return sum(self._span(view) / self._sharers(view, order) for view in (axes.lhs, axes.rhs))
-
-        n_first, m_first = (*axes.batch, *axes.m, axes.n), (*axes.batch, axes.n, *axes.m)
-        has_many_rows = math.prod(axes.sizes[axis] for axis in axes.m) >= MANY_ROWS
-        return min(n_first, m_first, key=packing) if has_many_rows else n_first
+        return min(tiles, self.volume([inner])) if self.is_static(inner) or blueprint.unroll else tiles
 
     # What the main loop may leave out.
-
-    def sharers(self, view: View) -> int:
-        """How many programs in a row have one and the same block of an operand, and no other."""
-        return self._sharers(view, self.outer_axes)
-
-    def _sharers(self, view: View, order: Sequence[str]) -> int:
-        if self.steps > 1 or any(dim.shift for dim in view.dims):
-            return 1
-        others = itertools.takewhile(
-            lambda axis: self.counts[axis] == 1 or axis not in view.axes, reversed(order)
-        )
-        return self.count(tuple(others))
 
     @functools.cached_property
     def shares_phases(self) -> bool:
@@ -184,27 +50,29 @@ class Tiling:
         return all(run.step == 1 and run.terms == view.dims[run.dim].terms for run in runs)
 
     @functools.cached_property
-    def rows_are_regular(self) -> bool:
-        """Whether the rows of every partition lie at the same offsets from its first."""
-        rows = self.blueprint.partition.m
-        for axis in reversed(self.contraction.m):
-            if self.blocks[axis] % rows == 0:
-                return True
-            if rows % self.blocks[axis]:
-                return False
-            rows //= self.blocks[axis]
-        return rows == 1
-
-    @functools.cached_property
-    def skipped(self) -> dict[str, Dim]:
-        """The outer summed axes whose loops leave out padding, with the dimension that has it."""
+    def skipped(self) -> dict[str, int]:
+        """The outer summed axes whose segments may leave out padding, with the left dimension that has it."""
         axes, found = self.contraction, {}
-        work = self.volume(axes.k) * self.volume(axes.batch) * self.blocks[axes.n] // self.panel_width
-        for dim in axes.lhs.dims if work >= _WORTH_SKIPPING and not self.problem.multiplies_padding else ():
+        for i, dim in enumerate(
+            () if self.sliding_axis or self.has_static_k or self.problem.multiplies_padding else axes.lhs.dims
+        ):
             summed = [axis for axis, _ in dim.terms if axis not in axes.m]
             if len(summed) == 1 and summed[0] in axes.k[:-1] and axes.pads(dim):
-                found[summed[0]] = dim
+                found[summed[0]] = i
         return found
+
+    @property
+    def skips(self) -> bool:
+        work = self.volume(self.contraction.k) * math.prod(self.partitions[1:])
+        return bool(self.skipped) and work >= _WORTH_SKIPPING
+
+    @property
+    def bounds_checks(self) -> tuple[str, ...]:
+        """The axes that the blocks do not divide, or on which a window reaches into padding."""
+        axes = self.contraction
+        checked = {axis for axis, size in axes.sizes.items() if size % self.blocks[axis]}
+        checked |= {dim.axis for view in (axes.lhs, axes.rhs) for dim in view.dims if axes.pads(dim)}
+        return tuple(axis for axis in axes.sizes if axis in checked)
 
     @functools.cached_property
     def scales_sums(self) -> bool:
@@ -224,22 +92,20 @@ class Tiling:
     # The working memory.
 
     @functools.cached_property
-    def scratch(self) -> dict[str, Array]:
-        """The packed stages, the sums that are carried along k, and over very many blocks their totals."""
-        both = {"lhs": self.lhs, "rhs": self.rhs}
-        scratch = {side: Array(stage.shape, stage.dtype) for side, stage in both.items() if stage.is_packed}
-        if self.steps > 1:
-            lanes = 1 if self.lane_axis in self.contraction.k else self.lanes
-            partition = self.blueprint.partition
-            scratch["sums"] = Array((*self.partitions, partition.m * partition.n * lanes), self.accumulator)
-        if self.steps > summation.SHORT_RUN and dtypes.is_float(self.accumulator):
-            scratch["totals"] = scratch["sums"]
-        return scratch
+    def sums(self) -> int:
+        """How many are held: those of one strip, or of the whole block if they are carried along k."""
+        lanes, partition = 1 if self.lane_axis in self.contraction.k else self.lanes, self.blueprint.partition
+        return (
+            partition.m * partition.n * lanes * (math.prod(self.partitions) if self.steps > 1 else self.strip)
+        )
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
-        """What every step works on. The totals are left out, since they are seldom touched."""
-        return sum(array.nbytes for name, array in self.scratch.items() if name != "totals")
+        """The packed stages and the sums. Their totals are left out, since they are seldom touched."""
+        stages = sum(
+            math.prod(stage.shape) * stage.dtype.itemsize for stage in (self.lhs, self.rhs) if stage.is_packed
+        )
+        return stages + self.sums * self.accumulator.itemsize
 
     @functools.cached_property
     def lhs(self) -> Stage:
@@ -247,14 +113,28 @@ class Tiling:
         axes, order = self.contraction, self.blueprint.lhs_order
         inner = {"row_major": axes.k[-1:], "column_major": axes.m[-1:]}.get(order or "", ())
 
-        def nesting(run: Run) -> tuple[bool, bool]:
-            has_lanes = any(self.unit(axis) > 1 for axis, _ in run.terms)
-            return has_lanes, any(axis in inner for axis, _ in run.terms)
+        def nesting(run: Run) -> tuple[bool, ...]:
+            """Each batch element has a patch of its own, unless it is too narrow to be packed alone."""
+            own = [axis for axis, _ in run.terms]
+            is_inside = own[0] not in axes.batch or axes.lhs.dims[-1].size < self.lanes
+            return any(self.unit(axis) > 1 for axis in own), any(axis in inner for axis in own), is_inside
 
         view, runs = axes.lhs, self._runs(axes.lhs)
         if self.shares_phases:
             runs = [run._replace(extent=run.extent + view.dims[run.dim].slack) for run in runs]
-        stage = self._stage(view, sorted(runs, key=nesting), order != "unpacked")
+        runs.sort(key=nesting)
+        if order != "unpacked" and runs and runs[-1].terms == ((axes.n, 1),) and self.lane_axis == axes.n:
+            # One patch for each panel, so that the pixels of a depthwise window lie at static offsets.
+            *others, panels, columns = stages.split(runs, axes.n, PANEL, COLUMN, self.panel_width)
+            runs = [panels, *others, columns]
+        stage = self._stage(view, runs, order != "unpacked")
+        if (
+            stage.is_packed
+            and self.has_short_k
+            and not self.has_static_k
+            and runs[-1].terms == ((axes.k[-1], 1),)
+        ):
+            stage = stage.with_pitch(SHORT_SUM * self.depth)
         return dataclasses.replace(stage, holds_shifts=True) if self.shares_phases else stage
 
     @functools.cached_property
@@ -279,21 +159,16 @@ class Tiling:
         runs.sort(key=lambda run: (self.lane_axis in dict(run.terms), nesting.index(run.terms[-1][0])))
         return self._stage(axes.rhs, runs, order != "unpacked")
 
-    @functools.cached_property
-    def slides_along_n(self) -> bool:
-        return any(map(self._slides_along_n, self.rhs.runs))
-
     def _slides_along_n(self, run: Run) -> bool:
         return len(run.terms) > 1 and self.contraction.n in dict(run.terms)
 
     def lines(self, stage: Stage) -> int:
         """The cache lines that one block spans, in all the arrays that give its operand."""
-        return cdiv(stage.nbytes, CACHE_LINE) if self.comes_packed(stage) else self.lines_in_place(stage)
-
-    def lines_in_place(self, stage: Stage) -> int:
-        stored, head = stage.view.stored, self.problem.burden(stage.view.name)
+        if self.comes_packed(stage):
+            return cdiv(stage.nbytes, CACHE_LINE)
+        stored, prologue = stage.view.stored, self.problem.work_on(stage.view.name)
         bits = stored.quantization.bits if stored else 8 * stage.view.dtype.itemsize
-        return cdiv(stage.span * bits, 8 * CACHE_LINE) * (max(head.arrays, 1) if head else 1)
+        return cdiv(stage.span * bits, 8 * CACHE_LINE) * (max(prologue.arrays, 1) if prologue else 1)
 
     @functools.cached_property
     def fetched_early(self) -> list[Stage]:
@@ -304,39 +179,89 @@ class Tiling:
             return is_dense and self.count(stage.view.axes) > 1 and self.sharers(stage.view) == 1
 
         stages = list(filter(is_worth_it, (self.lhs, self.rhs)))
-        is_scattered = any(self.stretches(stage.dims) > STREAMS for stage in stages)
+        is_scattered = any(self.stretches(stage.dims) > _STREAMS for stage in stages)
         enough = _TILES_TO_HIDE_A_SCATTERED_LINE if is_scattered else _TILES_TO_HIDE_A_LINE
         tiles = self.volume(tuple(self.contraction.sizes))
         return stages if tiles >= enough * sum(map(self.lines, stages)) else []
 
     @functools.cached_property
-    def trips(self) -> int:
-        """The whole trips of the inner loop in one block."""
-        *outer, inner = self.contraction.k
-        return math.prod(self.partitions) * self.volume(outer) * (self.volume([inner]) // self.unroll)
+    def _lines_per_partition(self) -> int:
+        """Those that are queued: of the next blocks of the operands, and of the results."""
+        lines = sum(map(self.lines, self.fetched_early))
+        if not self.is_short:
+            epilogue, block = (
+                self.problem.work_on(self.problem.slot),
+                self.problem.result.nbytes // self.programs,
+            )
+            lines += cdiv(block, CACHE_LINE) * (epilogue.arrays if epilogue else 1) // self.steps
+        return cdiv(lines, math.prod(self.partitions))
 
     @functools.cached_property
-    def fetching_period(self) -> int | None:
-        """Every so many trips prefetch a share of the next block; with None, each partition's start."""
-        lines = sum(map(self.lines, self.fetched_early))
-        if lines <= _LINES_AT_THE_START * math.prod(self.partitions):
-            return None
-        return 1 << max((self.trips * _LINES_IN_A_BURST // lines).bit_length() - 1, 0)
+    def joined(self) -> int:
+        """The places on the second innermost summed axis that lie end to end in both stages."""
+        axes = self.contraction
+        if (
+            len(axes.k) < 2
+            or self.skips
+            or axes.phases
+            or self.count(axes.k[-2:]) > 1
+            or self.unit(axes.k[-1]) > 1
+        ):
+            return 1
+        *_, outer, inner = axes.k
+        are_adjacent = (
+            stage.is_packed and stage.stride(outer) == axes.sizes[inner] * stage.stride(inner)
+            for stage in (self.lhs, self.rhs)
+        )
+        return axes.sizes[outer] if all(are_adjacent) else 1
 
     @property
-    def shares(self) -> int:
-        """Into how many the next block is cut."""
-        return cdiv(self.trips, self.fetching_period) if self.fetching_period else math.prod(self.partitions)
+    def _inner(self) -> int:
+        return self.volume(self.contraction.k[-1:]) * self.joined
 
-    def stretches(self, dims: Dims) -> int:
-        """The separate stretches of memory in one block."""
-        stretches, is_whole = 1, True
-        for dim in reversed(dims):
-            first, last = dim.reach(self.blocks)
-            length = min(last - first + 1, dim.size)
-            stretches *= 1 if is_whole else length
-            is_whole = is_whole and length == dim.size
-        return stretches
+    @functools.cached_property
+    def piece(self) -> int:
+        """The tiles in a segment, which is a piece of the innermost summed axis."""
+        bursts = max(cdiv(self._lines_per_partition, _LINES_IN_A_BURST), 1)
+        longest = min(max(self.volume(self.contraction.k) // bursts, _SHORTEST_PIECE), summation.LONG_RUN)
+        return min(round_up(cdiv(self._inner, cdiv(self._inner, longest)), self.unroll), self._inner)
+
+    @functools.cached_property
+    def segments(self) -> int:
+        return (
+            1
+            if self.is_short
+            else self.volume(self.contraction.k) // self._inner * cdiv(self._inner, self.piece)
+        )
+
+    @property
+    def runs(self) -> int:
+        """How often the registers are added to the sums in one block."""
+        return cdiv(self.segments, max(summation.LONG_RUN // self.piece, 1))
+
+    @property
+    def run(self) -> int:
+        return cdiv(self.segments, self.runs)
+
+    @property
+    def strip(self) -> int:
+        panels = self.partitions[2]
+        return cdiv(panels, cdiv(panels, max(_STRIP_COLUMNS // self.panel_width, 1)))
+
+    @property
+    def spacing(self) -> int:
+        return 1 << max(
+            (self.segments * _LINES_IN_A_BURST // max(self._lines_per_partition, 1)).bit_length() - 1, 0
+        )
+
+    @property
+    def burst(self) -> int:
+        return cdiv(self._lines_per_partition, cdiv(self.segments, self.spacing))
+
+    @property
+    def period(self) -> int:
+        """So many blocks along k add no more than a short run of products to each sum."""
+        return max(summation.SHORT_RUN // self.runs, 1)
 
     def comes_packed(self, stage: Stage) -> bool:
         """Whether the main loop is given an array of stages in place of the operand."""
@@ -354,9 +279,6 @@ class Tiling:
             and all(dim.terms and dim == self.contraction.plain(dim.axis) for dim in stage.dims)
         )
 
-    def _span(self, view: View) -> int:
-        return math.prod(last - first + 1 for first, last in (dim.reach(self.blocks) for dim in view.dims))
-
     def _runs(self, view: View) -> list[Run]:
         """One run for a dimension whose windows overlap, else one for each of its axes."""
         runs = []
@@ -369,12 +291,19 @@ class Tiling:
         return runs
 
     def _stage(self, view: View, runs: list[Run], is_packed: bool) -> Stage:
-        # Dot-product instructions take 32 bits of narrow values. Bytes in pairs are widened to int16.
-        dtype = self.accumulator if self.depth == 1 else view.dtype
-        dtype = np.dtype(np.int16) if self.depth * dtype.itemsize == 2 else dtype
+        dtype = np.dtype(self.instruction.operands)
         if is_packed and runs:
-            head = self.problem.burden(view.name)
-            return Stage.packed(
-                view, runs, dtype, max(self.lanes, NARROWEST_VECTOR), head.work if head else 0
-            )
+            lanes = max(self.lanes, NARROWEST_VECTOR)
+            return Stage.packed(view, runs, dtype, lanes, self._chunk(view, runs[-1], lanes))
         return Stage(view, tuple(runs), dtype)
+
+    def _chunk(self, view: View, run: Run, lanes: int) -> int:
+        """What packing copies at once: all of a static run or of a panel, or else a cache line.
+
+        A prologue takes two vectors if it can, which hide each other's latency.
+        """
+        axes = [axis for axis, _ in run.terms]
+        if all(axis == COLUMN or (axis in self.blocks and self.is_static(axis)) for axis in axes):
+            return run.extent
+        has_pairs = self.problem.work_on(view.name) and view.dims[run.dim].size % (2 * lanes) == 0
+        return max(lanes * (2 if has_pairs else 1), CACHE_LINE // self.accumulator.itemsize)

@@ -1,68 +1,73 @@
 """How finished sums leave the main loop: bias, epilogue, cast and store."""
 
-import dataclasses
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels import native
-from pallas_kernels.cpu.matmul import grid
-from pallas_kernels.cpu.matmul.loaders import Position
-from pallas_kernels.cpu.matmul.tiling import Tiling
-from pallas_kernels.language.indices import Indexer, Ref, Refs, indexer, span
-from pallas_kernels.problems.contraction import View
+from pallas_kernels.cpu.matmul.schedule import Dimension, Point, Position, Schedule, index
+from pallas_kernels.language.indices import Indexer, Int32, Ref, Refs, indexer, span
+from pallas_kernels.problems.epilogue import finish
 
 
-@dataclasses.dataclass(frozen=True)
-class Writer:
-    """Handles the sums of one partition: `[rows, columns]`, or `[rows, columns, groups]` across groups."""
+class Writer(NamedTuple):
+    """Handles one row of a partition: its columns, or `[columns, groups]` if the lanes run across groups."""
 
-    tiling: Tiling
-    point: grid.Point
+    schedule: Schedule
+    point: Point
     bias_ref: Ref | None
     outputs: Refs
-    upcoming: Sequence[Ref]  # Blocks like the result's, which a tail will read or write.
+    upcoming: Sequence[Ref]  # Blocks like the result's, which an epilogue will read or write.
 
-    def write(self, rows: Sequence[Position], sums: jax.Array) -> None:
-        problem, out = self.tiling.problem, self.tiling.contraction.out
-        bias = self.bias(rows) if problem.bias and not self.tiling.blueprint.bias_first else None
-        places = [self._indexer(out, row) for row in rows]
-        for name, result in problem.finish(sums, bias).items():
-            for place, values in zip(places, jnp.unstack(result), strict=True):
-                self.outputs[name][place] = self._turned(out, values)
+    def write(self, row: Position, sums: jax.Array) -> None:
+        ending = self.schedule.ending
+        sums = lax.convert_element_type(lax.reshape(sums, tuple(self._lengths.values())), ending.dtype)
+        if ending.bias and not ending.bias_first:
+            sums = lax.add(sums, self.bias(row))
+        place = self._indexer(ending.dimensions, row)
+        for name, result in finish(ending.outputs, sums).items():
+            self.outputs[name][place] = self._transposed(ending.dimensions, result)
 
-    def bias(self, rows: Sequence[Position]) -> jax.Array:
+    def bias(self, row: Position) -> jax.Array:
         """The bias, which only the first of several partial sums takes."""
-        tiling, view = self.tiling, self.tiling.contraction.bias
-        assert view and self.bias_ref is not None
-        shape = [length if axis in view.axes else 1 for axis, length in self._lengths.items()]
-        distinct = rows if set(view.axes) & set(tiling.contraction.m) else rows[:1]
-        values = [
-            self.bias_ref[self._indexer(view, row)].astype(tiling.problem.finishing) for row in distinct
-        ]
-        bias = jnp.stack([self._turned(view, value).reshape(shape) for value in values])
-        if tiling.splits > 1:
-            bias = jnp.where(self.point.split == 0, bias, jnp.zeros_like(bias))
-        return jnp.broadcast_to(bias, (len(rows), *self._lengths.values()))
+        ending = self.schedule.ending
+        assert self.bias_ref is not None
+        own = [dimension.axis for dimension in ending.bias]
+        bias = self._transposed(
+            ending.bias, self.bias_ref[self._indexer(ending.bias, row)].astype(ending.dtype)
+        )
+        if self.schedule.grid.longer is not None:
+            bias = jnp.where(self.point.coordinates["split"] == 0, bias, jnp.zeros_like(bias))
+        kept = [i for i, axis in enumerate(self._lengths) if axis in own]
+        return lax.broadcast_in_dim(bias, tuple(self._lengths.values()), kept)
 
-    def prefetch(self, rows: Sequence[Position], anchor: jax.Array) -> jax.Array:
-        out = self.tiling.contraction.out
-        places, refs = [self._indexer(out, row) for row in rows], [self.outputs["result"], *self.upcoming]
-        return native.prefetch(anchor, *(ref[place] for ref in refs for place in places))
+    def prefetch(self, row: Position, anchor: Int32) -> Int32:
+        place = self._indexer(self.schedule.ending.dimensions, row)
+        return native.prefetch(anchor, *(ref[place] for ref in (self.outputs["result"], *self.upcoming)))
 
     @property
     def _lengths(self) -> dict[str, int]:
         """The axes of one row of sums."""
-        tiling = self.tiling
-        across = {tiling.lane_axis: tiling.lanes} if tiling.blueprint.across_groups else {}
-        return {tiling.contraction.n: tiling.panel_width} | across
+        schedule = self.schedule
+        across = (
+            {schedule.lane_axis: schedule.partition.lanes}
+            if schedule.lane_axis in schedule.grid.batch
+            else {}
+        )
+        return {schedule.grid.n: schedule.panel_width} | across
 
-    def _indexer(self, view: View, row: Position) -> Indexer:
-        starts = [grid.index(self.point.shift(dim), dim.terms, row) for dim in view.dims]
-        return indexer(*map(span, starts, [self._lengths.get(dim.axis) for dim in view.dims]))
+    def _indexer(self, dimensions: Sequence[Dimension], row: Position) -> Indexer:
+        return indexer(
+            *(
+                span(index(self.point.shift(each), each.terms, row), self._lengths.get(each.axis))
+                for each in dimensions
+            )
+        )
 
-    def _turned(self, view: View, values: jax.Array) -> jax.Array:
-        """Transposed, if the array has the groups before the columns."""
-        is_turned = [axis for axis in view.axes if axis in self._lengths] == list(self._lengths)[::-1]
-        return values.T if is_turned else values
+    def _transposed(self, dimensions: Sequence[Dimension], values: jax.Array) -> jax.Array:
+        """If the array has the groups before the columns."""
+        order = [dimension.axis for dimension in dimensions if dimension.axis in self._lengths]
+        return values.T if len(order) == 2 and order != list(self._lengths) else values

@@ -2,19 +2,23 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
-from jax.experimental import pallas as pl
+from jax.tree_util import Partial
 
 from pallas_kernels.cpu import speeds
-from pallas_kernels.cpu.call import Blocked
-from pallas_kernels.language.indices import Index, Indexer, Traced, clamp, indexer
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
+from pallas_kernels.cpu.call import Kernel
+from pallas_kernels.cpu.dynamic import Dynamic
+from pallas_kernels.language.indices import Index, Traced, clamp
 from pallas_kernels.planning.blueprint import Blueprint, Size
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
-from pallas_kernels.problems import Array, Pool, dtypes
-from pallas_kernels.problems.geometry import Window, cdiv, round_up
+from pallas_kernels.problems import Pool, dtypes
+from pallas_kernels.problems.geometry import Window, cdiv
+from pallas_kernels.problems.pool import ADJOINTS, Kind
 
 # In vectors. It bounds the code that one position unrolls into.
 _WIDEST_PARTITION = 32
@@ -65,33 +69,51 @@ class Blocks:
         images = cdiv(problem.images, self.blueprint.batch)
         return images, cdiv(problem.positions[0], block.m), cdiv(problem.channels, block.n)
 
+    @functools.cached_property
+    def spans(self) -> tuple[Span, ...]:
+        """Of the result."""
+        problem, block = self.problem, self.blueprint.block
+        rows, *inner = map(Dynamic, problem.positions)
+        width = self.blueprint.tile.n * self.blueprint.partition.n
+        sized = int if problem.channels == self.blueprint.tile.n else Dynamic
+        return (
+            Span.tiled(Dynamic(problem.images), Dynamic(self.blueprint.batch), "image"),
+            Span.tiled(rows, Dynamic(block.m), "row"),
+            *map(Span.whole, inner),
+            Span.tiled(sized(problem.channels), sized(block.n), "channel", problem.channels % width != 0),
+        )
+
+    @functools.cached_property
+    def source_spans(self) -> tuple[Span, ...]:
+        """Neighbouring blocks overlap as windows do."""
+        rows, *inner = map(Dynamic, self.problem.source.shape[len(self.problem.batch_shape) : -1])
+        reach = Span(rows, Dynamic(self.source_rows), (("source_row", 1),))
+        return self.spans[0], reach, *map(Span.whole, inner), self.spans[-1]
+
     @property
-    def operands(self) -> dict[str, Blocked]:
+    def described(self) -> "Gathering":
+        problem = self.problem
+        as_lax = problem.keeps_taps and problem.selects_as_lax
+        sizes = Dynamic(problem.window_size), self.spans, self.blueprint.tile.n * self.blueprint.partition.n
+        return Gathering(problem.kind, problem.source.dtype, problem.keeps_taps, as_lax, *sizes)
+
+    def kernel(self, body: Partial, device: Cpu) -> Kernel:
         """A forward pass has its taps by position, and an adjoint gathers them."""
-        return {
-            name: self._by_position(array)
-            if name == "taps" and not self.problem.is_adjoint
-            else self._gathered(array)
-            for name, array in self.problem.operands.items()
+        problem, (offset, advance, length) = self.problem, self._source_rows
+        inputs = {
+            name: Blocked(
+                self.spans if name == "taps" and not problem.is_adjoint else self.source_spans, array.dtype
+            )
+            for name, array in problem.operands.items()
         }
-
-    @property
-    def results(self) -> dict[str, Blocked]:
-        return jax.tree.map(self._by_position, self.problem.results)
-
-    @staticmethod
-    def whole(table: np.ndarray) -> Blocked:
-        return Blocked(table.shape, table.dtype, pl.BlockSpec())
+        outputs = {name: Blocked(self.spans, array.dtype) for name, array in problem.results.items()}
+        locate = Partial(_locate, *map(Dynamic, (offset, advance, self._rows - length)))
+        lanes = device.lanes(dtypes.accumulator(problem.source.dtype))
+        return Kernel(body, locate, tuple(map(Dynamic, self.grid)), inputs, outputs, lanes)
 
     @property
     def source_rows(self) -> int:
         return self._source_rows[2]
-
-    def first_source_row(self, block: Index) -> Index:
-        """Blocks of the source overlap as windows do. Those at the edges are moved inside the array."""
-        offset, advance, length = self._source_rows
-        spare = self._rows(self.problem.source) - length
-        return clamp(block * advance + offset, 0, spare) if spare else 0
 
     @functools.cached_property
     def _source_rows(self) -> tuple[int, int, int]:
@@ -103,36 +125,39 @@ class Blocks:
         advance = int(first[-1] - first[0]) // max(len(blocks) - 1, 1)
         offset = int((first - blocks * advance).min())
         length = int((last - blocks * advance).max()) - offset + 1
-        return offset, advance, min(max(length, 1), self._rows(self.problem.source))
+        return offset, advance, min(max(length, 1), self._rows)
 
-    def _rows(self, array: Array) -> int:
-        return array.shape[len(self.problem.batch_shape)]
-
-    def _shape(self, array: Array) -> tuple[int, ...]:
-        return self.problem.images, *array.shape[len(self.problem.batch_shape) :]
-
-    def _gathered(self, array: Array) -> Blocked:
-        """By element, since neighbouring blocks overlap."""
-        batch, width = self.blueprint.batch, self.blueprint.block.n
-        images, _, *inner, channels = self._shape(array)
-
-        def index_map(*along_grid: jax.Array) -> Indexer:
-            image, row, channel = map(Traced, along_grid)
-            return indexer(image * batch, self.first_source_row(row), *[0] * len(inner), channel * width)
-
-        rows = pl.Element(self.source_rows)
-        block = _tiling(images, batch), rows, *map(pl.Element, inner), _tiling(channels, width)
-        return Blocked(self._shape(array), array.dtype, pl.BlockSpec(block, index_map))
-
-    def _by_position(self, array: Array) -> Blocked:
-        inner, block = self._shape(array)[2:-1], self.blueprint.block
-        spec = pl.BlockSpec(
-            (self.blueprint.batch, block.m, *inner, block.n),
-            lambda image, row, channel: (image, row, *indexer(*[0] * len(inner)), channel),
-        )
-        return Blocked(self._shape(array), array.dtype, spec)
+    @property
+    def _rows(self) -> int:
+        return self.problem.source.shape[len(self.problem.batch_shape)]
 
 
-def _tiling(size: int, length: int) -> pl.Element:
-    """Blocks side by side, the last of which may overhang."""
-    return pl.Element(length, (0, round_up(size, length) - size))
+class Gathering(NamedTuple):
+    """What a kernel knows of a pool. `spans` are the result's, and `width` is the channels in a partition."""
+
+    kind: Kind
+    dtype: np.dtype
+    keeps_taps: bool
+    selects_as_lax: bool
+    window_size: Index
+    spans: tuple[Span, ...]
+    width: int
+
+    @property
+    def is_adjoint(self) -> bool:
+        return self.kind in ADJOINTS.values()
+
+    @property
+    def accumulator(self) -> np.dtype:
+        return dtypes.accumulator(self.dtype)
+
+
+def _locate(offset: Index, advance: Index, spare: Index, ids: Sequence[Traced]) -> Coordinates:
+    """The source's blocks at the edges are moved inside the array."""
+    image, row, channel = ids
+    return {
+        "image": image,
+        "row": row,
+        "channel": channel,
+        "source_row": clamp(row * advance + offset, 0, spare),
+    }

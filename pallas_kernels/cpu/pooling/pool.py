@@ -18,14 +18,17 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from pallas_kernels import problems
 from pallas_kernels.cpu import speeds
-from pallas_kernels.cpu.call import Call, Launcher, program_id
+from pallas_kernels.cpu.blocks import Blocked, Coordinates
+from pallas_kernels.cpu.call import Call, Launcher
+from pallas_kernels.cpu.dynamic import Dynamic
 from pallas_kernels.cpu.pooling import scans
-from pallas_kernels.cpu.pooling.blocks import Blocks
+from pallas_kernels.cpu.pooling.blocks import Blocks, Gathering
 from pallas_kernels.language import loops, summation, windows
-from pallas_kernels.language.indices import Index, Refs, Traced, extent, indexer, int32, minimum, span, steps
+from pallas_kernels.language.indices import Index, Refs, Traced, indexer, int32, minimum, span, steps
 from pallas_kernels.language.windows import Axis, Reach, Visit
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
@@ -61,38 +64,38 @@ def _cycles(problem: Pool, plan: Plan) -> float:
 
 def launch(problem: Pool, plan: Plan, operands: Operands[jax.Array], launcher: Launcher) -> Results:
     assert plan.blueprint
-    blocks = Blocks(problem, plan.blueprint)
+    blocks, is_long = Blocks(problem, plan.blueprint), math.prod(problem.visits) > summation.LONG_RUN
+    most = [1 << (count - 1).bit_length() for count in problem.visits] if is_long else None
+    kernel = blocks.kernel(
+        Partial(_kernel, blocks.described, windows.axes(problem, Dynamic), most), launcher.device
+    )
     # Tables are no blocks of anything, so each program sees all of them.
     tables = {"tables": [windows.tables(window, problem.is_adjoint) for window in problem.windows]}
-    call = Call(
-        plan.op,
-        blocks,
-        functools.partial(_kernel, blocks),
-        grid=blocks.grid,
-        inputs=blocks.operands | jax.tree.map(blocks.whole, tables),
-        outputs=blocks.results,
-        lanes=launcher.device.lanes(dtypes.accumulator(problem.source.dtype)),
-        cycles=_cycles(problem, plan),
-    )
+    whole = jax.tree.map(lambda table: Blocked.whole([Dynamic(len(table))], table.dtype), tables)
+    call = Call(plan.op, kernel._replace(inputs={**kernel.inputs, **whole}), cycles=_cycles(problem, plan))
     return launcher(call, {**operands, **jax.tree.map(jnp.asarray, tables)})
 
 
-def _kernel(blocks: Blocks, inputs: Refs, outputs: Refs, _: Refs) -> None:
-    problem, blueprint = blocks.problem, blocks.blueprint
-    axes = windows.axes(problem, inputs["tables"], lambda table, index: Traced(table[int32(index)]))
-    first_row = program_id(1) * blueprint.block.m
-    first_source_row = blocks.first_source_row(program_id(1))
-    images = extent(problem.images, program_id(0) * blueprint.batch, blueprint.batch)
-    positions = [extent(problem.positions[0], first_row, blueprint.block.m), *problem.positions[1:]]
-    channels = extent(problem.channels, program_id(2) * blueprint.block.n, blueprint.block.n)
-    width = blueprint.tile.n * blueprint.partition.n
+def _kernel(
+    problem: Gathering,
+    axes: Sequence[Axis],
+    most: Sequence[int] | None,
+    coordinates: Coordinates,
+    inputs: Refs,
+    outputs: Refs,
+    _: Refs,
+) -> None:
+    axes = windows.with_tables(axes, inputs["tables"], lambda table, index: Traced(table[int32(index)]))
+    first_row, first_source_row = problem.spans[1].start(coordinates), coordinates["source_row"]
+    images, *positions, channels = (along.extent(coordinates) for along in problem.spans)
+    width = problem.width
 
     def walk(image: Index, places: list[Index], position: list[Index], reaches: list[Reach]) -> None:
         """Loops over the next spatial axis. `places` are in the block, and `position` in the array."""
 
         def along_axis(place: Index) -> None:
             coordinate = place if places else first_row + place
-            reach = windows.reach(problem, axes[len(places)], coordinate)
+            reach = windows.reach(problem.is_adjoint, axes[len(places)], coordinate)
             walk(image, [*places, place], [*position, coordinate], [*reaches, reach])
 
         def partition(i: Index) -> None:
@@ -104,7 +107,7 @@ def _kernel(blocks: Blocks, inputs: Refs, outputs: Refs, _: Refs) -> None:
                     return inputs[name][here]
                 return inputs[name][indexer(image, place[0] - first_source_row, *place[1:], lanes)]
 
-            gather = _Gather(problem, axes, position, reaches, read, width)
+            gather = _Gather(problem, axes, position, reaches, read, most)
             for name, values in getattr(gather, problem.kind)().items():
                 outputs[name][here] = values.astype(outputs[name].dtype)
 
@@ -121,25 +124,30 @@ class _Gather:
     """One partition of channels at one position. Each public method is the pass of that name.
 
     `read(name, place)` gives an operand's partition at a place of the source, or with None at this position.
+    If a sum is long, it has at `most` so many terms along each axis.
     """
 
-    problem: Pool
+    problem: Gathering
     axes: Sequence[Axis]
     position: Sequence[Index]
     reaches: Sequence[Reach]
     read: Callable[[str, Sequence[Index] | None], jax.Array]
-    width: int
+    most: Sequence[int] | None
 
     def max(self) -> Results:
-        as_lax = self.problem.keeps_taps and self.problem.selects_as_lax
+        as_lax = self.problem.selects_as_lax
 
         def step(visit: Visit, best: Results) -> Results:
             element = {"result": self._source(visit), "taps": jnp.asarray(int32(self._tap(visit)))}
             return scans.larger(best, scans.as_candidate(element) if as_lax else element)
 
-        best = {"result": jnp.full(self.width, dtypes.lowest(self.problem.source.dtype), self._dtype)}
+        best = {
+            "result": jnp.full(
+                self.problem.width, dtypes.lowest(self.problem.dtype), self.problem.accumulator
+            )
+        }
         if as_lax:
-            best |= {"selected": best["result"], "taps": jnp.zeros(self.width, np.int32)}
+            best |= {"selected": best["result"], "taps": jnp.zeros(self.problem.width, np.int32)}
             return scans.as_winner(self._fold(step, best), self.problem.window_size)
         if self.problem.keeps_taps:
             # The first tap wins until a larger value comes, even if it holds the lowest value itself.
@@ -147,7 +155,7 @@ class _Gather:
             first = jnp.where(
                 is_empty, int32(self.problem.window_size), int32(self._tap([0] * len(self.axes)))
             )
-            best["taps"] = jnp.full(self.width, first, np.int32)
+            best["taps"] = jnp.full(self.problem.width, first, np.int32)
         return self._fold(step, best)
 
     def max_pick(self) -> Results:
@@ -178,24 +186,20 @@ class _Gather:
             "result": self._sum(lambda visit: self._source(visit) * (1 / self._divisor(self._place(visit))))
         }
 
-    @property
-    def _dtype(self) -> np.dtype:
-        return dtypes.accumulator(self.problem.source.dtype)
-
     def _zeros(self) -> jax.Array:
-        return jnp.zeros(self.width, self._dtype)
+        return jnp.zeros(self.problem.width, self.problem.accumulator)
 
     def _place(self, visit: Visit) -> list[Index]:
         return list(map(Reach.place, self.reaches, visit))
 
     def _tap(self, visit: Visit) -> Index:
-        return windows.tap(self.problem, self.reaches, visit)
+        return windows.tap(self.axes, self.reaches, visit)
 
     def _source(self, visit: Visit) -> jax.Array:
-        return self.read("source", self._place(visit)).astype(self._dtype)
+        return self.read("source", self._place(visit)).astype(self.problem.accumulator)
 
     def _divisor(self, output: Sequence[Index]) -> jax.Array:
-        return windows.divisor(self.axes, output, self._dtype)
+        return windows.divisor(self.axes, output, self.problem.accumulator)
 
     def _fold(self, step: Callable[[Visit, Carry], Carry], carry: Carry, visit: Visit = ()) -> Carry:
         """Passes `carry` through `step` for each visit, in row-major order."""
@@ -206,7 +210,7 @@ class _Gather:
         )
 
     def _sum(self, term: Callable[[Visit], jax.Array], visit: Visit = ()) -> jax.Array:
-        if math.prod(self.problem.visits) <= summation.LONG_RUN:
+        if self.most is None:
             return self._fold(lambda visit, total: total + term(visit), self._zeros())
         if len(visit) == len(self.axes):
             return term(visit)
@@ -214,6 +218,6 @@ class _Gather:
             self.reaches[len(visit)].count,
             lambda i, total: total + self._sum(term, (*visit, i)),
             self._zeros(),
-            most=self.problem.visits[len(visit)],
+            most=self.most[len(visit)],
             run=summation.SHORT_RUN,
         )

@@ -12,17 +12,21 @@ A forward pass takes the innermost axis first, so ties fall as in row-major orde
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from pallas_kernels import problems
 from pallas_kernels.cpu import speeds
-from pallas_kernels.cpu.call import Call, Launcher, program_id
+from pallas_kernels.cpu.blocks import Blocked, Coordinates
+from pallas_kernels.cpu.call import Call, Launcher
+from pallas_kernels.cpu.dynamic import Dynamic
 from pallas_kernels.cpu.pooling import scans
-from pallas_kernels.cpu.pooling.blocks import Blocks
+from pallas_kernels.cpu.pooling.blocks import Blocks, Gathering
 from pallas_kernels.language import loops, summation, windows
 from pallas_kernels.language.indices import (
     Index,
@@ -42,7 +46,7 @@ from pallas_kernels.language.windows import Sliding
 from pallas_kernels.planning.blueprint import Blueprint, Size
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
-from pallas_kernels.problems import Array, Operands, Pool, Results, dtypes
+from pallas_kernels.problems import Operands, Pool, Results, dtypes
 from pallas_kernels.problems.geometry import Window, cdiv, round_up
 
 # Cycles for a vector: to absorb an element, to finish a position, and to start a group. Taps double them.
@@ -112,19 +116,12 @@ class _Layout:
         return [(after if axis in self.order[:scanned] else before)[axis] for axis in range(len(after))]
 
     @property
-    def scratch(self) -> dict[str, Array]:
-        """The shares of one group, and the block after each axis but the last."""
-        shapes = {"shares": [max(map(self.group, self.order))]}
-        shapes |= {f"after{scanned}": self.shape(scanned) for scanned in range(1, len(self.order))}
-        return {
-            f"{name}.{field}": Array((*shape, self.blocks.blueprint.block.n), dtype)
-            for name, shape in shapes.items()
-            for field, dtype in self.fields.items()
-        }
-
-    @property
     def scratch_bytes(self) -> int:
-        return sum(array.nbytes for array in self.scratch.values())
+        """The shares of one group, and the block after each axis but the last."""
+        places = max(map(self.group, self.order)) + sum(
+            math.prod(self.shape(i)) for i in range(1, len(self.order))
+        )
+        return places * self.blocks.blueprint.block.n * sum(dtype.itemsize for dtype in self.fields.values())
 
     @property
     def cycles(self) -> float:
@@ -167,34 +164,53 @@ def cost(problem: Pool, plan: Plan, device: Cpu) -> float:
 def launch(problem: Pool, plan: Plan, operands: Operands[jax.Array], launcher: Launcher) -> Results:
     assert plan.blueprint
     layout = _Layout(Blocks(problem, plan.blueprint))
-    call = Call(
-        plan.op,
-        layout,
-        lambda *refs: _Block(layout, *refs).run(),
-        grid=layout.blocks.grid,
-        inputs=layout.blocks.operands,
-        outputs=layout.blocks.results,
-        scratch=layout.scratch,
-        lanes=launcher.device.lanes(dtypes.accumulator(problem.source.dtype)),
-        cycles=layout.cycles,
+    axes = [
+        Sliding.of(layout.window(axis), problem.count_include_pad, Dynamic) for axis in sorted(layout.order)
+    ]
+    shapes = [list(map(Dynamic, layout.shape(scanned))) for scanned in range(len(axes) + 1)]
+    groups = [Dynamic(layout.group(axis)) for axis in range(len(axes))]
+    is_long = sum(problem.visits) > summation.LONG_RUN and dtypes.is_float(problem.source.dtype)
+    scanning = _Scanning(
+        layout.blocks.described, axes, list(layout.order), shapes, groups, layout.fields, is_long
     )
-    return launcher(call, operands)
+    sizes = {"shares": [Dynamic(max(map(layout.group, layout.order)))]}
+    sizes |= {f"after{scanned}": shapes[scanned] for scanned in range(1, len(axes))}
+    scratch = {
+        f"{name}.{field}": Blocked.whole([*shape, plan.blueprint.block.n], dtype)
+        for name, shape in sizes.items()
+        for field, dtype in layout.fields.items()
+    }
+    kernel = layout.blocks.kernel(Partial(_kernel, scanning), launcher.device)._replace(scratch=scratch)
+    return launcher(Call(plan.op, kernel, cycles=layout.cycles), operands)
+
+
+class _Scanning(NamedTuple):
+    """What the kernel knows of a `_Layout`. `is_long` is whether its sums must be compensated."""
+
+    problem: Gathering
+    axes: Sequence[Sliding]
+    order: Sequence[int]
+    shapes: Sequence[Sequence[Index]]
+    groups: Sequence[Index]
+    fields: Mapping[str, np.dtype]
+    is_long: bool
+
+
+def _kernel(layout: _Scanning, coordinates: Coordinates, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
+    _Block(layout, coordinates, inputs, outputs, scratch).run()
 
 
 class _Block:
     """One program. The block is read as it stands after so many axes, and written as after one more."""
 
-    def __init__(self, layout: _Layout, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
-        self.layout, self.problem = layout, layout.problem
+    def __init__(
+        self, layout: _Scanning, coordinates: Coordinates, inputs: Refs, outputs: Refs, scratch: Refs
+    ) -> None:
+        self.layout, self.problem, self.axes, self.fields = layout, layout.problem, layout.axes, layout.fields
         self.inputs, self.outputs, self.scratch = inputs, outputs, scratch
-        self.axes = [
-            Sliding(layout.window(axis), self.problem.count_include_pad) for axis in sorted(layout.order)
-        ]
-        self.dtype = dtypes.accumulator(self.problem.source.dtype)
-        self.block = layout.blocks.blueprint.block
-        self.fields = layout.fields
-        self.first_row = program_id(1) * self.block.m
-        self.first_source_row = layout.blocks.first_source_row(program_id(1))
+        self.dtype, self.width, rows = self.problem.accumulator, self.problem.width, self.problem.spans[1]
+        self.first_row, self.rows = rows.start(coordinates), rows.extent(coordinates)
+        self.first_source_row = coordinates["source_row"]
 
     def run(self) -> None:
         for scanned in range(len(self.axes)):
@@ -205,15 +221,13 @@ class _Block:
         axis = len(place)
         if axis == len(self.axes):
             return self._group(scanned, place, count)
-        first, size = self._top(scanned + 1) if axis == 0 else 0, self.layout.shape(scanned + 1)[axis]
+        first = self._top(scanned + 1) if axis == 0 else 0
         inside = (
-            extent(self.problem.positions[0], first, size)
-            if axis == 0 and self._has_rows(scanned + 1)
-            else size
+            self.rows if axis == 0 and self._has_rows(scanned + 1) else self.layout.shapes[scanned + 1][axis]
         )
         if axis != self.layout.order[scanned]:
             return loops.each(inside, lambda i: self._walk(scanned, [*place, first + i], count))
-        group = self.layout.group(axis)
+        group = self.layout.groups[axis]
         loops.each(
             steps(inside, group),
             lambda i: self._walk(scanned, [*place, first + i * group], extent(inside, i * group, group)),
@@ -223,9 +237,9 @@ class _Block:
         """The two scans, for `count` positions from `place` on."""
         axis, is_adjoint = self.layout.order[scanned], self.problem.is_adjoint
         sliding, first = self.axes[axis], place[axis]
-        bounds = functools.partial(_bounds, sliding.window, is_adjoint)
+        bounds = functools.partial(_bounds, sliding, is_adjoint)
         pivot = bounds(first + count - 1)[0]
-        taps_per_input = math.prod(window.taps for window in self.problem.windows[axis + 1 :])
+        taps_per_input = math.prod(inner.window.taps for inner in self.axes[axis + 1 :])
         scan = self._scan(count, taps_per_input)
 
         def first_tap(index: Index, is_output: bool) -> Index:
@@ -270,8 +284,7 @@ class _Block:
     def _scan(self, count: Index, taps_per_input: int) -> scans.Scan:
         if self.problem.kind == "max":
             return scans.Maximum()
-        is_long = sum(self.problem.visits) > summation.LONG_RUN and dtypes.is_float(self.dtype)
-        sums = scans.Sum(self.block.n, self.dtype, is_compensated=is_long)
+        sums = scans.Sum(self.width, self.dtype, is_compensated=self.layout.is_long)
         return scans.Route(sums, count, taps_per_input) if self.problem.kind == "max_route" else sums
 
     def _has_rows(self, scanned: int) -> bool:
@@ -282,7 +295,7 @@ class _Block:
         return self.first_row if self._has_rows(scanned) else self.first_source_row
 
     def _within(self, scanned: int, place: Place) -> Indexer:
-        return indexer(place[0] - self._top(scanned), *place[1:], span(0, self.block.n))
+        return indexer(place[0] - self._top(scanned), *place[1:], span(0, self.width))
 
     def _read(self, scanned: int, place: Place) -> Results:
         here = self._within(scanned, place)
@@ -295,8 +308,8 @@ class _Block:
         if self.problem.kind == "max_route":
             element["taps"] = self.inputs["taps"][here].astype(dtypes.INT32)
         elif self.problem.keeps_taps:
-            element["taps"] = jnp.zeros(self.block.n, dtypes.INT32)
-        return scans.as_candidate(element) if self.layout.selects_as_lax else element
+            element["taps"] = jnp.zeros(self.width, dtypes.INT32)
+        return scans.as_candidate(element) if self.problem.selects_as_lax else element
 
     def _write(self, scanned: int, place: Place, element: Results) -> None:
         here = self._within(scanned, place)
@@ -306,20 +319,21 @@ class _Block:
             return
         if self.problem.kind == "average":
             element = {"result": element["result"] / windows.divisor(self.axes, place, self.dtype)}
-        elif self.layout.selects_as_lax:
+        elif self.problem.selects_as_lax:
             element = scans.as_winner(element, self.problem.window_size)
-        for name in self.problem.results:
+        for name in ["result", "taps"][: 1 + self.problem.keeps_taps]:
             self.outputs[name][int32(0), *here] = element[name].astype(self.outputs[name].dtype)
 
 
-def _bounds(window: Window, is_adjoint: bool, position: Index) -> tuple[Index, Index]:
+def _bounds(axis: Sliding, is_adjoint: bool, position: Index) -> tuple[Index, Index]:
     """The first element that a position gathers, and the one after its last. Neither ever moves back."""
+    window = axis.window
     if is_adjoint:
         padded = position + window.low
         first, end = steps(padded - window.taps + 1, window.stride), padded // window.stride + 1
-        return minimum(first, window.outputs), minimum(end, window.outputs)
+        return minimum(first, axis.length), minimum(end, axis.length)
     start = position * window.stride - window.low
-    return maximum(start, 0), minimum(start + window.taps, window.size)
+    return maximum(start, 0), minimum(start + window.taps, axis.size)
 
 
 def _shifted(element: Results, shift: Index) -> Results:

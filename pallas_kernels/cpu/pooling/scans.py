@@ -62,11 +62,14 @@ def as_candidate(element: Results) -> Results:
     return {"result": value, "selected": selected, "taps": element["taps"] + (value != value)}
 
 
-def as_winner(candidate: Results, window_size: int) -> Results:
+def as_winner(candidate: Results, window_size: Index) -> Results:
     """The inverse of `as_candidate`, for a whole window. If nothing beat the lowest value, tap 0 wins."""
     value, selected, taps = (candidate[name] for name in ("result", "selected", "taps"))
     taps = jnp.where((value != value) | (selected > dtypes.lowest(value.dtype)), taps, 0)
-    return {"result": jnp.where(value != value, value, selected), "taps": jnp.minimum(taps, window_size - 1)}
+    return {
+        "result": jnp.where(value != value, value, selected),
+        "taps": jnp.minimum(taps, int32(window_size - 1)),
+    }
 
 
 class Maximum:

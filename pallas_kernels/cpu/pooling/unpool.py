@@ -8,19 +8,20 @@ One program owns all the places of its channels, so nothing races. The adjoint f
 each place, and then gathers.
 """
 
-import functools
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
+from jax.tree_util import Partial
 
 from pallas_kernels import problems
 from pallas_kernels.cpu import speeds
-from pallas_kernels.cpu.call import Blocked, Call, Launcher, program_id
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
+from pallas_kernels.cpu.call import Call, Kernel, Launcher, named
+from pallas_kernels.cpu.dynamic import Dynamic
 from pallas_kernels.language import loops
-from pallas_kernels.language.indices import Index, Int32, Refs, extent, int32
+from pallas_kernels.language.indices import Index, Int32, Refs, int32
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.planning.plan import Plan
@@ -50,29 +51,38 @@ def cost(problem: Unpool, plan: Plan, device: Cpu) -> float:
 
 
 def launch(problem: Unpool, plan: Plan, operands: Operands[jax.Array], launcher: Launcher) -> Results:
-    def blocked(array: Array) -> Blocked:
-        spec = pl.BlockSpec((None, array.shape[-2], _width(problem)), lambda image, line: (image, 0, line))
-        return Blocked((plan.grid[0], *array.shape[-2:]), array.dtype, spec)
+    images, lines = map(Dynamic, plan.grid)
+    width, count, places = _width(problem), Dynamic(problem.indices.shape[-2]), Dynamic(problem.places)
+    channels = Span.tiled(Dynamic(problem.indices.shape[-1]), width, "line", overhangs=True)
 
-    call = Call(
-        plan.op,
-        problem,
-        functools.partial(_kernel, problem),
-        grid=plan.grid,
-        inputs=jax.tree.map(blocked, problem.operands),
-        outputs=jax.tree.map(blocked, problem.results),
-        scratch={"owners": Array((problem.places, _width(problem)), dtypes.INT32)}
-        if problem.is_adjoint
-        else {},
+    def blocked(array: Array, rows: Index) -> Blocked:
+        return Blocked((Span.tiled(images, None, "image"), Span.whole(rows), channels), array.dtype)
+
+    before, after = (places, count) if problem.is_adjoint else (count, places)
+    kernel = Kernel(
+        Partial(_kernel, problem.is_adjoint, count, places, channels),
+        named("image", "line"),
+        (images, lines),
+        inputs={"source": blocked(problem.source, before), "indices": blocked(problem.indices, count)},
+        outputs={"result": blocked(problem.result, after)},
         lanes=launcher.device.lanes(dtypes.INT32),
+        scratch={"owners": Blocked.whole((places, width), dtypes.INT32)} if problem.is_adjoint else {},
     )
-    return launcher(call, operands)
+    return launcher(Call(plan.op, kernel), operands)
 
 
-def _kernel(problem: Unpool, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
+def _kernel(
+    is_adjoint: bool,
+    count: Index,
+    places: Index,
+    line: Span,
+    coordinates: Coordinates,
+    inputs: Refs,
+    outputs: Refs,
+    scratch: Refs,
+) -> None:
     source, indices, result = inputs["source"], inputs["indices"], outputs["result"]
-    (count, all_channels), width = problem.indices.shape[-2:], _width(problem)
-    channels = extent(all_channels, program_id(1) * width, width)
+    channels, width = line.extent(coordinates), result.shape[1]
 
     def clear(row: Index) -> None:
         result[int32(row), :] = jnp.zeros(width, result.dtype)
@@ -80,7 +90,7 @@ def _kernel(problem: Unpool, inputs: Refs, outputs: Refs, scratch: Refs) -> None
     def for_each_index(action: Callable[[Int32, Int32, Int32], None]) -> None:
         def element(row: Int32, channel: Int32) -> None:
             place = indices[row, channel]
-            loops.when((place >= 0) & (place < problem.places), lambda: action(row, place, channel))
+            loops.when((place >= 0) & (place < int32(places)), lambda: action(row, place, channel))
 
         loops.each(
             count, lambda row: loops.each(channels, lambda channel: element(int32(row), int32(channel)))
@@ -98,6 +108,6 @@ def _kernel(problem: Unpool, inputs: Refs, outputs: Refs, scratch: Refs) -> None
             scratch["owners"][place, channel] == row, value, jnp.zeros_like(value)
         )
 
-    loops.each(result.shape[0], clear)
-    for action in (claim, gather) if problem.is_adjoint else (scatter,):
+    loops.each(count if is_adjoint else places, clear)
+    for action in (claim, gather) if is_adjoint else (scatter,):
         for_each_index(action)

@@ -15,21 +15,22 @@ not finite are computed again, carefully, from the weights' own values.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
+from jax.tree_util import Partial
 
 from pallas_kernels import native
-from pallas_kernels.cpu.call import Blocked, Call, program_id
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
+from pallas_kernels.cpu.call import Call, Kernel, named
 from pallas_kernels.cpu.streaming.layout import Layout
 from pallas_kernels.language import loops, summation
 from pallas_kernels.language.indices import (
     Index,
-    Indexer,
     Refs,
     Traced,
     extent,
@@ -38,12 +39,13 @@ from pallas_kernels.language.indices import (
     minimum,
     span,
     steps,
+    unravel,
 )
 from pallas_kernels.planning.device import CACHE_LINE
 from pallas_kernels.problems import Array, dtypes
 from pallas_kernels.problems.geometry import cdiv
 
-Vectors = list[list[jax.Array]]  # For each row, one for each field or line that is abreast.
+Vectors = list[list[jax.Array]]  # For each row, one for each field or line.
 F32 = dtypes.FLOATS[0]
 
 
@@ -59,19 +61,13 @@ def call(name: str, layout: Layout) -> Call:
     def blocked(array: Array, *axes: tuple[str, int]) -> Blocked:
         """Each axis follows the "lines" or the "columns", with so many to an element, or with 0 is whole."""
         lengths = {"lines": lines, "columns": columns}
-
-        def index_map(first: jax.Array, second: jax.Array) -> Indexer:
-            numbers = _block_numbers(layout, grid, Traced(first), Traced(second))
-            return indexer(*(numbers[side] * lengths[side] // per if per else 0 for side, per in axes))
-
-        def element(size: int, side: str, per: int) -> pl.Element:
-            if not per:
-                return pl.Element(size)
-            reach = cdiv({"lines": grid[0] * grid[1] // across, "columns": across}[side] * lengths[side], per)
-            return pl.Element(cdiv(lengths[side], per), (0, max(reach - size, 0)))
-
-        block = [element(size, *axis) for size, axis in zip(array.shape, axes, strict=True)]
-        return Blocked(array.shape, array.dtype, pl.BlockSpec(block, index_map))
+        spans = [
+            Span(size, cdiv(lengths[side], per), ((side, lengths[side]),), per=per, overhangs=True)
+            if per
+            else Span.whole(size)
+            for size, (side, per) in zip(array.shape, axes, strict=True)
+        ]
+        return Blocked(tuple(spans), array.dtype)
 
     summed, kept = ("lines", "columns") if layout.sums_lines else ("columns", "lines")
     sizes, whole = {"lines": layout.lines, "columns": layout.columns}, ("", 0)
@@ -82,43 +78,41 @@ def call(name: str, layout: Layout) -> Call:
     }
     if problem.bias:
         inputs["bias"] = blocked(Array((sizes[kept],), problem.bias.dtype), (kept, 1))
-    by_fields = Array((layout.strips, layout.rows, layout.fields, layout.lanes), F32)
+    by_fields = Blocked.whole((layout.strips, layout.rows, layout.fields, layout.lanes), F32)
     if layout.sums_lines:
         scratch = dict.fromkeys(["sums", "totals"][: 1 + (down > summation.LONG_RUN)], by_fields)
     else:
-        scratch = {"ordered": by_fields, "sums": Array((layout.rows, lines, layout.lanes), F32)}
-
-    def kernel(inputs: Refs, outputs: Refs, scratch: Refs) -> None:
-        numbers = _block_numbers(layout, grid, program_id(0), program_id(1))
-        kind = _SummingLines if layout.sums_lines else _SummingColumns
-        kind(layout, numbers["lines"], numbers["columns"], inputs, outputs, scratch).run()
-
-    return Call(
-        name,
-        problem,
-        kernel,
-        grid=grid,
-        sequential=int(layout.sums_lines),
-        inputs=inputs,
-        outputs={
-            output.name: blocked(Array((layout.rows, sizes[kept]), output.dtype), whole, (kept, 1))
-            for output in problem.outputs
-        },
-        scratch=scratch,
-        lanes=layout.lanes,
-        flops=2 * problem.products,
+        scratch = {"ordered": by_fields, "sums": Blocked.whole((layout.rows, lines, layout.lanes), F32)}
+    outputs = {
+        output.name: blocked(Array((layout.rows, sizes[kept]), output.dtype), whole, (kept, 1))
+        for output in problem.outputs
+    }
+    locate = named("columns", "lines") if layout.sums_lines else Partial(_by_lines, grid[1])
+    kernel = Kernel(
+        Partial(_kernel, layout),
+        locate,
+        grid,
+        inputs,
+        outputs,
+        layout.lanes,
+        scratch,
+        int(layout.sums_lines),
         edges_apart=True,
     )
+    return Call(name, kernel, flops=2 * problem.products)
+
+
+def _kernel(layout: Layout, coordinates: Coordinates, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
+    kind = _SummingLines if layout.sums_lines else _SummingColumns
+    kind(layout, coordinates["lines"], coordinates["columns"], inputs, outputs, scratch).run()
 
 
 def _last_two(array: Array) -> Array:
     return Array(array.shape[-2:], array.dtype)
 
 
-def _block_numbers(layout: Layout, grid: Sequence[int], first: Index, second: Index) -> dict[str, Index]:
-    if layout.sums_lines:
-        return {"lines": second, "columns": first}
-    return {"lines": first * grid[1] + second, "columns": 0}
+def _by_lines(sharers: int, ids: Sequence[Traced]) -> Coordinates:
+    return {"lines": ids[0] * sharers + ids[1], "columns": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,16 +165,22 @@ class _Block:
         """`[..., width]` as `[..., fields, lanes]`."""
         return values.reshape(*values.shape[:-1], self.layout.lanes, self.layout.fields).mT
 
-    def fetching(self, sums: Vectors, share: Index, shares: int) -> Vectors:
-        """The same sums, while a share of the next block's codes arrives."""
+    def fetching(self, sums: Vectors, name: str, share: Index, shares: int) -> Vectors:
+        """The same sums, while one of so many shares of an operand's next block, the one below, arrives."""
         (anchor, *others), *lower = sums
-        return [[self.fetch("codes", anchor, share, shares), *others], *lower]
-
-    def fetch(self, name: str, anchor: jax.Array, share: Index, shares: int) -> jax.Array:
-        return native.prefetch_next(anchor, int32(share), shares, self.inputs[name][indexer(0, 0)])
+        (height, length), ref = self.inputs[name].shape, self.inputs[name]
+        line = CACHE_LINE // ref.dtype.itemsize
+        across = cdiv(length, line)
+        count = cdiv(height * across, shares) if name == "codes" or self.layout.sharing[0] else 0
+        together = math.gcd(count, across)
+        for first in range(0, count, together):
+            row, column = unravel(share * count + first, (shares * count, across))
+            reads = (ref[indexer(height + row, (column + i) * line)] for i in range(together))
+            anchor = native.prefetch(anchor, *reads)
+        return [[anchor, *others], *lower]
 
     def zeros(self) -> Vectors:
-        return [[jnp.zeros(self.layout.lanes, F32)] * self.layout.abreast] * self.layout.rows
+        return [[jnp.zeros(self.layout.lanes, F32)] * self.layout.sums_per_row] * self.layout.rows
 
     def write(self, sums: jax.Array, first: Index) -> None:
         """Finishes `[rows, columns]` of the result."""
@@ -217,11 +217,11 @@ class _SummingLines(_Block):
 
     def _strip(self, strip: Index) -> None:
         """Fields that lie alike in their bytes go together, since they share some of the unpacking."""
-        layout, abreast = self.layout, self.layout.abreast
+        layout, sums_per_row = self.layout, self.layout.sums_per_row
         order = sorted(range(layout.fields), key=lambda field: field % layout.quantization.per_byte)
         scales = self.by_fields(self.column_scales(strip)) if layout.scales_columns else None
-        for first in range(0, layout.fields, abreast):
-            fields = order[first : first + abreast]
+        for first in range(0, layout.fields, sums_per_row):
+            fields = order[first : first + sums_per_row]
             sums = self._down_the_lines(strip, fields, fetches=not first)
             if scales is not None:
                 sums = [
@@ -261,11 +261,10 @@ class _SummingLines(_Block):
         trips = layout.block_lines // unroll
 
         def fetch(trip: Index, sums: Vectors) -> Vectors:
-            return self.fetching(sums, strip * trips + trip, layout.strips * trips)
+            return self.fetching(sums, "codes", strip * trips + trip, layout.strips * trips)
 
-        (anchor, *others), *lower = self.zeros()
-        anchor = self.fetch("scales", anchor, strip, layout.strips) if fetches else anchor
-        return loops.loop(self.lines, add, [[anchor, *others], *lower], unroll, fetch if fetches else None)
+        first = self.fetching(self.zeros(), "scales", strip, layout.strips) if fetches else self.zeros()
+        return loops.loop(self.lines, add, first, unroll, fetch if fetches else None)
 
     def _bank(self, strip: Index) -> None:
         """Keeps each run of additions short."""
@@ -283,7 +282,7 @@ class _SummingColumns(_Block):
         layout = self.layout
         is_ordered = native.follows((0,))
         loops.when(lax.bitwise_not(is_ordered), lambda: loops.each(layout.strips, self._order))
-        turns, sums = steps(self.lines, layout.abreast), self.scratch["sums"]
+        turns, sums = steps(self.lines, layout.sums_per_row), self.scratch["sums"]
         loops.each(layout.block_lines, self._clear)
         loops.each(layout.spans, lambda part: loops.each(turns, functools.partial(self._few_lines, part)))
         count = min(layout.block_lines, layout.lanes)
@@ -342,24 +341,26 @@ class _SummingColumns(_Block):
         )
 
     def _few_lines(self, part: Index, number: Index) -> None:
-        layout, abreast, length = (
+        layout, sums_per_row, length = (
             self.layout,
-            self.layout.abreast,
+            self.layout.sums_per_row,
             cdiv(self.layout.strips, self.layout.spans),
         )
-        lines, turns = [number * abreast + i for i in range(abreast)], layout.block_lines // abreast
+        lines, turns = (
+            [number * sums_per_row + i for i in range(sums_per_row)],
+            layout.block_lines // sums_per_row,
+        )
         turn = part * turns + number
 
         def add(step: Index, sums: Vectors) -> Vectors:
-            sums = self.fetching(sums, turn * length + step, layout.spans * turns * length)
+            sums = self.fetching(sums, "codes", turn * length + step, layout.spans * turns * length)
             by_line = [self._products(line, part * length + step) for line in lines]
             return [[total + by_line[i][row] for i, total in enumerate(own)] for row, own in enumerate(sums)]
 
-        (anchor, *others), *lower = self.zeros()
-        first = [[self.fetch("scales", anchor, turn, layout.spans * turns), *others], *lower]
+        first = self.fetching(self.zeros(), "scales", turn, layout.spans * turns)
         sums = loops.loop(extent(layout.strips, part * length, length), add, first)
         for row, own in enumerate(sums):
-            self.scratch["sums"][indexer(row, span(lines[0], abreast))] += jnp.stack(own)
+            self.scratch["sums"][indexer(row, span(lines[0], sums_per_row))] += jnp.stack(own)
 
     def _products(self, line: Index, strip: Index) -> list[jax.Array]:
         """For each row, those with one strip of a line, added up within each word."""

@@ -29,7 +29,7 @@ _FEWEST_LINES, _USUAL_LINES, _MOST_LINES = 8, 32, 64
 _SHORTEST_STRETCH = 1024
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Layout:
     """The stored matrix has `lines` of `columns` codes. The `rows` are those of the other factor."""
 
@@ -162,7 +162,7 @@ class Layout:
         return self.device.vector_bytes
 
     @functools.cached_property
-    def abreast(self) -> int:
+    def sums_per_row(self) -> int:
         """For each row: the fields whose sums are in registers together, or the lines, with two sums each."""
         room = most_accumulators(self.device) // self.rows
         most = min(room, self.fields) if self.sums_lines else min(room // 2, _FEWEST_LINES // 2)

@@ -21,7 +21,7 @@ from pallas_kernels.hopper.matmul.boxes import Arrangement, Box, Side
 from pallas_kernels.hopper.matmul.operands import Point
 from pallas_kernels.hopper.pipeline import Copy
 from pallas_kernels.language.indices import Index, Ref
-from pallas_kernels.support import compat
+from pallas_kernels.support.compat import mosaic
 
 SWIZZLES = (128, 64, 32)
 TILE_ROWS = 8  # Those of a swizzle's pattern.
@@ -113,7 +113,7 @@ class Stage:
         height, width = self.rows.length, self.columns.length
         matrix = (width // self.panel, height, self.panel) if self.in_panels else (height, width)
         swizzle = plgpu.SwizzleTransform(self.swizzle)
-        return compat.ref_union(
+        return mosaic.ref_union(
             plgpu.SMEM((slots, self.count, *self.box.shape), self.dtype, transforms=(swizzle,)),
             tiled((slots, *matrix), self.dtype, self.swizzle),
         )

@@ -245,7 +245,7 @@ def _locate(tiling: Tiling, number: Traced) -> _Block:
     height = minimum(rows - band * _BAND, _BAND)
     row, column = band * _BAND + place % height, place // height
     *phases, column = unravel(column, [*(window.stride for window in axes.phases.values()), tiling.n.blocks])
-    phase = Phase.of(axes, phases)
+    phase = Phase.of(axes.phases, phases)
     point = dict(zip(axes.batch, batch, strict=True)) | phase.shifts | {"split": split}
     point |= tiling.n.origin([column]) | tiling.m.origin(unravel(row, list(tiling.m.counts.values())))
 
@@ -253,4 +253,4 @@ def _locate(tiling: Tiling, number: Traced) -> _Block:
     total = functools.reduce(operator.mul, counts)
     each = steps(total, tiling.blueprint.split_k)
     first = minimum(split * each, total)
-    return _Block(tiling, point, counts, first, number * 0 + minimum(total - first, each))
+    return _Block(tiling, point, counts, first, number.zero + minimum(total - first, each))

@@ -134,7 +134,7 @@ class _Thread:
         exists = lanes.all([number < math.prod(schedule.threads), row < rows, column < columns])
         # Threads past the end repeat the last one, so that their loads need no check of their own.
         split, *places = unravel(minimum(row, rows - 1), schedule.rows)
-        phase = Phase.of(schedule.contraction, places[len(schedule.row_axes) :])
+        phase = Phase.of(schedule.contraction.phases, places[len(schedule.row_axes) :])
         origin = {
             axis: place * schedule.held[axis] for axis, place in zip(schedule.row_axes, places, strict=False)
         }

@@ -54,7 +54,7 @@ def launch(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher
 
 
 def _convolve(plan: Plan, operands: Operands[jax.Array], launcher: Launcher, problem: Product) -> Results:
-    problem = dataclasses.replace(problem, burdens=(), constants=())
+    problem = dataclasses.replace(problem, fused_work=(), constants=())
     chunk, count = _chunk(problem), _chunks(problem)
     tiles, inner = _tiles(chunk), _matmul(chunk)
     factors = {slot: plain(operands[slot]) for slot in factor_slots(problem.slot)}

@@ -13,7 +13,7 @@ from pallas_kernels.cpu.convolution.winograd.layout import Layout
 from pallas_kernels.cpu.matmul import constraints
 from pallas_kernels.language import summation
 from pallas_kernels.planning.blueprint import Blueprint, Size
-from pallas_kernels.planning.device import CACHE_LINE, Cpu
+from pallas_kernels.planning.device import CACHE_LINE, MEMORY_BYTES_PER_CYCLE, Cpu
 from pallas_kernels.problems import Product
 from pallas_kernels.problems.geometry import cdiv, round_up
 
@@ -23,7 +23,7 @@ _PARTITION_END, _CARRIED_BEYOND_L2 = 10, 5
 _PER_PATCH, _PER_PATCH_BEYOND_L2 = 2.2, 5.9
 _PER_RIGHT, _PER_RIGHT_BEYOND_L2 = 2.5, 2.6
 _PER_RESULT = 3.6
-_PER_TAP_TURNED = 1.3
+_PER_TAP_TRANSPOSED = 1.3
 
 # Of the tiles, of n and of the depth.
 _BLOCK_SIZES = (16, 32, 48, 72, 96, 144), (32, 64, 128, 256), (32, 64, 128, 256)
@@ -59,9 +59,9 @@ def cycles(layout: Layout, device: Cpu) -> float:
         * partition.n
         * (rights * (_PER_RIGHT + _PER_RIGHT_BEYOND_L2 * crowding) + results * _PER_RESULT)
     )
-    turning = 9 * rights * panels * partition.n * _PER_TAP_TURNED * (layout.problem.slot == "x")
+    turning = 9 * rights * panels * partition.n * _PER_TAP_TRANSPOSED * (layout.problem.slot == "x")
 
-    moving = problems.nbytes(layout.problem) / speeds.MEMORY_BYTES_PER_CYCLE
+    moving = problems.nbytes(layout.problem) / MEMORY_BYTES_PER_CYCLE
 
     total = speeds.parallel(
         blueprint.batch * per_point + turning + moving, math.prod(layout.grid[:-1]), device.cores
@@ -74,6 +74,7 @@ def cycles(layout: Layout, device: Cpu) -> float:
     return total + adding + speeds.KERNEL_CYCLES
 
 
+@functools.lru_cache(maxsize=256)
 def ranked(problem: Product, device: Cpu) -> list[Blueprint]:
     """The candidates tried, fastest first: for each register tile, one block size is changed at a time."""
     device = dataclasses.replace(device, cores=speeds.workers(problem, device))

@@ -5,121 +5,255 @@ for each block of the result, in parallel:
     take the patches to the points:            the left stage
     for each panel:
       take its weights or tiles to the points: the right stage
-      for each point and partition of rows:    the matmul's micro-kernel
+      for each point and partition of rows:    the block product
       after the last block, bring the sums back, and finish them
 """
 
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.experimental import pallas as pl
+from jax.tree_util import Partial
 
-from pallas_kernels.cpu.call import Call
+from pallas_kernels.cpu.block_product import Destination, Factor, Listed, Partition, Plain, block_product, put
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
+from pallas_kernels.cpu.call import Call, Kernel
 from pallas_kernels.cpu.convolution.winograd import points
 from pallas_kernels.cpu.convolution.winograd.layout import Layout
-from pallas_kernels.cpu.matmul import micro_kernel
-from pallas_kernels.cpu.matmul.micro_kernel import Tiles
+from pallas_kernels.cpu.dynamic import Dynamic
 from pallas_kernels.language import loops
-from pallas_kernels.language.indices import Index, Refs, extent, indexer, int32, span, steps
+from pallas_kernels.language.indices import (
+    Index,
+    Refs,
+    Traced,
+    extent,
+    indexer,
+    int32,
+    minimum,
+    span,
+    steps,
+    unravel,
+)
 from pallas_kernels.planning.device import NARROWEST_VECTOR
+from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.epilogue import Output, finish
+from pallas_kernels.problems.geometry import round_up
 from pallas_kernels.problems.product import Slot
 
 Line = Sequence[jax.Array]  # One row or column of a square, with some channels at each place.
 Tile = Sequence[Index]  # Its image, row and column in the block.
 
+_BOX = "image", "row", "column"
+
+
+class _Schedule(NamedTuple):
+    """What the kernel knows of a `Layout`.
+
+    Attributes:
+      spans: how the blocks cut the tiles, the depth and n.
+      images: for the patches and any tiles that are read, the name of the operand and its spans.
+      strides: those of the stages and the sums, which are flat. The last axis of each is left out.
+      boxes, steps: the boxes in all, and the blocks along k that a program adds up at most.
+    """
+
+    slot: Slot
+    side: int
+    width: int
+    partition: Partition
+    spans: Sequence[Span]
+    images: Sequence[tuple[str, Sequence[Span]]]
+    strides: Mapping[str, Sequence[Index]]
+    boxes: Index
+    steps: Index
+    finishing: np.dtype
+    outputs: Sequence[Output]
+
 
 def call(name: str, layout: Layout) -> Call:
-    return Call(
-        name,
-        layout,
-        functools.partial(_kernel, layout),
-        grid=layout.grid,
-        sequential=1,
-        inputs=layout.inputs,
-        outputs=layout.outputs,
-        scratch=layout.scratch,
-        lanes=max(layout.blueprint.tile.n, NARROWEST_VECTOR),
-        flops=2 * layout.problem.products * layout.blueprint.batch // (3 * layout.side) ** 2,
+    """With k split, each output is a stack of partial results."""
+    problem, blueprint, side = layout.problem, layout.blueprint, layout.side
+    (*_, all_depth), (*sizes, all_columns) = layout.shape(layout.patched), layout.shape(layout.tiled)
+    tiles = list(map(Span.tiled, map(Dynamic, layout.tiles), map(Dynamic, layout.box), _BOX))
+    depth = Span.tiled(Dynamic(all_depth), Dynamic(layout.depth), "depth")
+    n = Span.tiled(Dynamic(all_columns), Dynamic(layout.columns), "n", all_columns % layout.panel_width != 0)
+
+    def in_chunks(chunk: int) -> Span:
+        is_ragged = all_depth % chunk != 0 or layout.depth % chunk != 0
+        return depth._replace(length=Dynamic(round_up(layout.depth, chunk)), overhangs=is_ragged)
+
+    def images(slot: Slot, reach: int, lows: Sequence[int], channels: Span) -> tuple[str, tuple[Span, ...]]:
+        """Each tile reads `reach` positions."""
+        spatial = [
+            Span(
+                Dynamic(size),
+                Dynamic((count - 1) * side + reach),
+                ((axis, Dynamic(count * side)),),
+                Dynamic(-low),
+                overhangs=True,
+            )
+            for size, count, axis, low in zip(
+                layout.shape(slot)[1:3], layout.box[1:], _BOX[1:], lows, strict=True
+            )
+        ]
+        return slot, (tiles[0], *spatial, channels)
+
+    read = [images(layout.patched, side + 2, layout.lows, in_chunks(layout.width))]
+    read += [images("y", side, (0, 0), n)] if layout.sums_tiles else []
+    inputs = {slot: Blocked(spans, getattr(problem, slot).dtype) for slot, spans in read}
+    grid, taps = tuple(map(Dynamic, layout.grid)), (Span.whole(3), Span.whole(3))
+    written: tuple[Span, ...]
+    if layout.sums_tiles:
+        written = Span.tiled(grid[0], None, "split"), *taps, depth, n
+    else:
+        channels = (depth, n) if problem.slot == "y" else (n, in_chunks(blueprint.tile.n))
+        inputs["w"] = Blocked((*taps, *channels), problem.w.dtype)
+        inputs |= {"bias": Blocked((n,), problem.bias.dtype)} if problem.bias else {}
+        lengths = [Dynamic(count * side) for count in layout.box[1:]]
+        written = tiles[0], *map(Span.tiled, map(Dynamic, sizes[1:]), lengths, _BOX[1:], (True, True)), n
+    scratch = {
+        "rows": Blocked.whole([Dynamic(blueprint.partition.m), 1], dtypes.INT32),
+        "segments": Blocked.whole([1, 4], dtypes.INT32),
+    }
+    strides = {}
+    for buffer, array in layout.scratch.items():
+        is_flat = buffer in ("lhs", "rhs", "sums")
+        scratch[buffer] = Blocked.whole([Dynamic(array.size)] if is_flat else array.shape, array.dtype)
+        if is_flat:
+            *outer, rows = (math.prod(array.shape[axis:]) for axis in range(1, len(array.shape)))
+            strides[buffer] = [*map(Dynamic, outer), Dynamic(rows) if buffer == "lhs" else rows]
+    strides["sums"][0] = Dynamic(layout.scratch["sums"].size // layout.panels * (layout.steps > 1))
+    partition = Partition(
+        blueprint.partition.m,
+        blueprint.partition.n,
+        blueprint.tile.n,
+        problem.accumulator,
+        1,
+        blueprint.partition.k,
     )
+    schedule = _Schedule(
+        problem.slot,
+        side,
+        layout.width,
+        partition,
+        [*tiles, depth, n],
+        read,
+        strides,
+        Dynamic(math.prod(layout.boxes)),
+        grid[-1],
+        problem.finishing,
+        problem.outputs,
+    )
+    kernel = Kernel(
+        Partial(_kernel, schedule),
+        Partial(
+            _locate, list(map(Dynamic, layout.boxes)) if layout.sums_tiles else None, schedule.boxes, grid[-1]
+        ),
+        grid,
+        inputs,
+        outputs={output.name: Blocked(written, output.dtype) for output in problem.outputs},
+        lanes=max(blueprint.tile.n, NARROWEST_VECTOR),
+        scratch=scratch,
+        sequential=1,
+    )
+    return Call(name, kernel, flops=2 * problem.products * blueprint.batch // (3 * side) ** 2)
 
 
-def _kernel(layout: Layout, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
-    block = _Block(layout, inputs, outputs, scratch)
-    loops.when(isinstance(block.point.steps, int) or block.point.step < block.point.steps, block.run)
+def _locate(summed: Sequence[Index] | None, boxes: Index, steps: Index, ids: Sequence[Traced]) -> Coordinates:
+    """A weight gradient's programs walk the boxes, which lie in an array of the shape `summed`."""
+    *along_m, n, step = ids
+    if summed is None:
+        return {**dict(zip(_BOX, along_m, strict=True)), "depth": step, "n": n, "step": step}
+    split, depth = along_m
+    box = unravel(minimum(split * steps + step, boxes - 1), summed)
+    return {**dict(zip(_BOX, box, strict=True)), "split": split, "depth": depth, "n": n, "step": step}
+
+
+def _kernel(layout: _Schedule, coordinates: Coordinates, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
+    block = _Block(layout, coordinates, inputs, outputs, scratch)
+    loops.when(not block.sums_tiles or block.step < block.steps, block.run)
 
 
 class _Block:
     """One grid point. `box`, `depth` and `columns` are the parts of its block that lie inside the arrays."""
 
-    def __init__(self, layout: Layout, inputs: Refs, outputs: Refs, scratch: Refs) -> None:
+    def __init__(
+        self, layout: _Schedule, coordinates: Coordinates, inputs: Refs, outputs: Refs, scratch: Refs
+    ) -> None:
         self.layout, self.inputs, self.outputs, self.scratch = layout, inputs, outputs, scratch
-        self.point = point = layout.point([pl.program_id(axis) for axis in range(len(layout.grid))])
-        self.corner = [number * size for number, size in zip(point.box, layout.box, strict=True)]
-        self.box = list(map(extent, layout.tiles, self.corner, layout.box))
+        self.coordinates, self.sums_tiles = coordinates, layout.slot == "w"
+        *self.box, self.depth, self.columns = (along.extent(coordinates) for along in layout.spans)
         self.tiles = self.box[0] * self.box[1] * self.box[2]
-        self.depth = extent(layout.shape(layout.patched)[-1], point.depth * layout.depth, layout.depth)
-        self.columns = extent(layout.shape(layout.tiled)[-1], point.n * layout.columns, layout.columns)
-        self.transforms = points.transforms(layout.side)
-        self.dtype = layout.problem.accumulator
+        self.step, self.steps = coordinates["step"], layout.steps
+        if self.sums_tiles:
+            self.steps = extent(layout.boxes, coordinates["split"] * layout.steps, layout.steps)
+        self.transforms, self.dtype = points.transforms(layout.side), layout.partition.dtype
+        self.panel_width = layout.partition.row_length
+
+    def _place(self, buffer: str, *places: Index) -> Index:
+        """In a flat buffer."""
+        return sum(
+            place * stride for place, stride in zip(places, [*self.layout.strides[buffer], 1], strict=True)
+        )
 
     def run(self) -> None:
         layout = self.layout
+        down, terms = (1, self.tiles) if self.sums_tiles else (layout.strides["lhs"][1], self.depth)
+        for row in range(layout.partition.rows):
+            put(self.scratch["rows"], row, [row * down])
+        put(self.scratch["segments"], 0, [terms, 0, 0, 0])
         self._each_tile(
             lambda number, tile: self._each_width(self.depth, functools.partial(self._patch, number, tile))
         )
 
         def panel(i: Index) -> None:
-            # Over several blocks along k, the sums of every panel are held.
-            first, held = i * layout.panel_width, i if layout.steps > 1 else 0
-            if layout.sums_tiles:
+            first, held = i * self.panel_width, i
+            if self.sums_tiles:
                 self._each_tile(functools.partial(self._tile, first))
             else:
                 self._windows(first)
-            loops.each(layout.blueprint.batch, functools.partial(self._multiply, held))
-            is_last = self.point.step == self.point.steps - 1
+            loops.each((layout.side + 2) ** 2, functools.partial(self._multiply, held))
+            is_last = self.step == self.steps - 1
             loops.when(
                 is_last,
-                functools.partial(
-                    self._write_windows if layout.sums_tiles else self._write_tiles, first, held
-                ),
+                functools.partial(self._write_windows if self.sums_tiles else self._write_tiles, first, held),
             )
 
-        loops.each(steps(self.columns, layout.panel_width), panel)
+        loops.each(steps(self.columns, self.panel_width), panel)
 
     # To the points.
 
     def _patch(self, number: Index, tile: Tile, channel: Index) -> None:
-        read = functools.partial(self._pixels, self.layout.patched, self.layout.lows, tile, channel)
+        read = functools.partial(self._pixels, *self.layout.images[0], tile, channel)
         self._to_points(self.transforms.patch, read, "lhs", number, channel)
 
     def _tile(self, first: Index, number: Index, tile: Tile) -> None:
         def transform(column: Index) -> None:
-            read = functools.partial(self._pixels, "y", (0, 0), tile, first + column)
+            read = functools.partial(self._pixels, *self.layout.images[1], tile, first + column)
             self._to_points(self.transforms.tile, read, "rhs", number, column)
 
-        self._each_width(self.layout.panel_width, transform)
+        self._each_width(self.panel_width, transform)
 
     def _pixels(
-        self, slot: Slot, lows: Sequence[int], tile: Tile, channel: Index, i: Index, j: Index
+        self, slot: str, spans: Sequence[Span], tile: Tile, channel: Index, i: Index, j: Index
     ) -> jax.Array:
         """With zeros for padding."""
         layout, (image, *along) = self.layout, tile
         places = [number * layout.side + move for number, move in zip(along, (i, j), strict=True)]
         values = self.inputs[slot][indexer(image, *places, span(channel, layout.width))].astype(self.dtype)
         inside = []
-        for place, corner, low, size in zip(
-            places, self.corner[1:], lows, layout.shape(slot)[1:3], strict=True
-        ):
-            coordinate = int32(corner * layout.side + place - low)
-            inside += [lax.ge(coordinate, int32(0)), lax.lt(coordinate, int32(size))]
+        for place, across in zip(places, spans[1:3], strict=True):
+            coordinate = int32(across.start(self.coordinates) + place)
+            inside += [lax.ge(coordinate, int32(0)), lax.lt(coordinate, int32(across.size))]
         return lax.select(functools.reduce(lax.bitwise_and, inside), values, lax.full_like(values, 0))
 
     def _windows(self, first: Index) -> None:
         """An input gradient has k as the weights' minor axis, so it first turns a few k of all nine taps."""
-        layout, weights, lanes = self.layout, self.inputs["w"], self.layout.blueprint.tile.n
+        layout, weights, lanes = self.layout, self.inputs["w"], self.layout.partition.lanes
 
         def as_they_lie(k: Index, column: Index) -> None:
             def read(i: Index, j: Index) -> jax.Array:
@@ -127,8 +261,8 @@ class _Block:
 
             self._to_points(self.transforms.window, read, "rhs", k, column)
 
-        def turned(chunk: Index, column: Index) -> None:
-            start, taps = chunk * lanes, self.scratch["turned"]
+        def transposed(chunk: Index, column: Index) -> None:
+            start, taps = chunk * lanes, self.scratch["transposed"]
 
             def turn(tap: Index) -> None:
                 i, j = tap // 3, tap % 3
@@ -144,9 +278,9 @@ class _Block:
             loops.each(extent(self.depth, start, lanes), transform)
 
         count, body = (
-            (self.depth, as_they_lie) if layout.problem.slot == "y" else (steps(self.depth, lanes), turned)
+            (self.depth, as_they_lie) if layout.slot == "y" else (steps(self.depth, lanes), transposed)
         )
-        loops.each(count, lambda k: self._each_width(layout.panel_width, functools.partial(body, k)))
+        loops.each(count, lambda k: self._each_width(self.panel_width, functools.partial(body, k)))
 
     def _to_points(
         self,
@@ -158,40 +292,42 @@ class _Block:
     ) -> None:
         def write(i: Index, line: Line) -> None:
             for j, values in enumerate(line):
-                self.scratch[stage][indexer(i * len(line) + j, row, span(column, self.layout.width))] = values
+                start = self._place(stage, i * len(line) + j, row, column)
+                self.scratch[stage][indexer(span(start, self.layout.width))] = values
 
         self._both_sides(transform.forth, transform.side, len(transform.rows), read, write)
 
     # At the points.
 
     def _multiply(self, held: Index, point: Index) -> None:
-        layout, lhs, rhs = self.layout, self.scratch["lhs"], self.scratch["rhs"]
-        partition, lanes = layout.blueprint.partition, layout.blueprint.tile.n
-        rows, terms = (self.depth, self.tiles) if layout.sums_tiles else (self.tiles, self.depth)
+        partition, lanes, (_, pitch) = (
+            self.layout.partition,
+            self.layout.partition.lanes,
+            self.layout.strides["lhs"],
+        )
+        left, right = (self._place(stage, point, 0, 0) for stage in ("lhs", "rhs"))
+        rhs = Factor(
+            Plain(self.scratch["rhs"]),
+            [right],
+            [self.panel_width],
+            [lanes],
+            [0],
+            {0: lanes},
+            (lanes,),
+            self.dtype,
+        )
+        down, along = (1, pitch) if self.sums_tiles else (pitch, 1)
+        lists = Listed(self.scratch["rows"], 0, partition.rows), Listed(self.scratch["segments"], 0, 1)
 
         def along_m(number: Index) -> None:
-            first = number * partition.m
+            first = number * partition.rows
+            lhs = Factor(
+                Plain(self.scratch["lhs"]), [left + first * down], [along], None, [0], {}, (), self.dtype
+            )
+            sums = Destination(self.scratch["sums"], self._place("sums", held, point, first, 0), self.step)
+            block_product(partition, lhs, rhs, *lists, 1, 1, sums)
 
-            def step(k: Index, sums: Tiles) -> Tiles:
-                return micro_kernel.multiply(
-                    sums,
-                    lambda i, _: lhs[
-                        indexer(point, *((k, first + i) if layout.sums_tiles else (first + i, k)))
-                    ],
-                    lambda j: rhs[indexer(point, k, span(j * lanes, lanes))],
-                    shares_columns=False,
-                    loads_ahead=False,
-                )
-
-            zeros = [[jnp.zeros(lanes, self.dtype)] * partition.n] * partition.m
-            tiles = loops.loop(terms, step, zeros, partition.k)
-            sums = lax.concatenate([tile for row in tiles for tile in row], 0).reshape(partition.m, -1)
-            here = indexer(held, point, span(first, partition.m))
-            if layout.steps > 1:
-                sums = lax.cond(self.point.step == 0, lambda: sums, lambda: self.scratch["sums"][here] + sums)
-            self.scratch["sums"][here] = sums
-
-        loops.each(steps(rows, partition.m), along_m)
+        loops.each(steps(self.depth if self.sums_tiles else self.tiles, partition.rows), along_m)
 
     # And back.
 
@@ -224,23 +360,27 @@ class _Block:
         row: Index,
         place: Callable[[Index, Index], Sequence[Index]],
     ) -> None:
-        problem, width, count = self.layout.problem, self.layout.width, len(transform.rows)
+        layout, width, count = self.layout, self.layout.width, len(transform.rows)
 
         def bring_back(column: Index) -> None:
             channels = span(first + column, width)
 
             def read(i: Index, j: Index) -> jax.Array:
-                return self.scratch["sums"][indexer(held, i * count + j, row, span(column, width))]
+                return self.scratch["sums"][
+                    indexer(span(self._place("sums", held, i * count + j, row, column), width))
+                ]
 
             def write(i: Index, line: Line) -> None:
-                bias = self.inputs["bias"][indexer(channels)][None] if problem.bias else None
-                for name, finished in problem.finish(jnp.stack(line), bias).items():
+                sums = jnp.stack(line).astype(layout.finishing)
+                if "bias" in self.inputs:
+                    sums += self.inputs["bias"][indexer(channels)][None].astype(layout.finishing)
+                for name, finished in finish(layout.outputs, sums).items():
                     for j, values in enumerate(jnp.unstack(finished)):
                         self.outputs[name][indexer(*place(i, j), channels)] = values
 
             self._both_sides(transform.back, count, transform.side, read, write)
 
-        self._each_width(self.layout.panel_width, bring_back)
+        self._each_width(self.panel_width, bring_back)
 
     # What they share.
 

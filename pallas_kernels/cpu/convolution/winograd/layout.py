@@ -11,30 +11,12 @@ The array that is read in overlapping patches is always the left operand, and it
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
-import jax
-from jax.experimental import pallas as pl
-
-from pallas_kernels.cpu.call import Blocked
-from pallas_kernels.language.indices import Index, Indexer, Traced, extent, indexer, minimum, unravel
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import CACHE_LINE
 from pallas_kernels.problems import Array, Product
 from pallas_kernels.problems.geometry import cdiv, round_up
 from pallas_kernels.problems.product import Slot
-
-
-class Point(NamedTuple):
-    """One grid point. `box`, `depth` and `n` are the numbers of its blocks along those axes."""
-
-    split: Index
-    box: list[Index]
-    depth: Index
-    n: Index
-    step: Index
-    steps: Index
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,16 +121,6 @@ class Layout:
         along_m = (self.blueprint.split_k, self.depths) if self.sums_tiles else self.boxes
         return *along_m, cdiv(self.shape(self.tiled)[-1], self.columns), self.steps
 
-    def point(self, along_grid: Sequence[jax.Array]) -> Point:
-        *along_m, n, step = (
-            Traced(at) if size > 1 else 0 for at, size in zip(along_grid, self.grid, strict=True)
-        )
-        if not self.sums_tiles:
-            return Point(0, along_m, step, n, step, self.steps)
-        (split, depth), count = along_m, math.prod(self.boxes)
-        box = unravel(minimum(split * self.steps + step, count - 1), self.boxes)
-        return Point(split, box, depth, n, step, extent(count, split * self.steps, self.steps))
-
     @property
     def bounds_checks(self) -> tuple[str, ...]:
         """Padding is always looked for."""
@@ -159,11 +131,9 @@ class Layout:
         }
         return "position0", "position1", *(axis for axis, (size, block) in sizes.items() if size % block)
 
-    # The arrays.
-
     @functools.cached_property
     def scratch(self) -> dict[str, Array]:
-        """The two stages and the sums at each point, a square between its two passes, and turned weights."""
+        """The stages and the sums at each point, a square between its two passes, and transposed weights."""
         points, square = self.blueprint.batch, self.side + 2
         depth = round_up(self.rows if self.sums_tiles else self.depth, self.width)
         depth += self.width * (depth // self.width % 2 == 0)  # An odd stride spreads the rows over L1's sets.
@@ -177,88 +147,11 @@ class Layout:
             "sums": (self.panels if self.steps > 1 else 1, points, self.rows + 1, self.panel_width),
             "square": (square, square, self.width),
         }
-        shapes |= {"turned": (3, 3, self.blueprint.tile.n, self.width)} if self.problem.slot == "x" else {}
+        shapes |= (
+            {"transposed": (3, 3, self.blueprint.tile.n, self.width)} if self.problem.slot == "x" else {}
+        )
         return {name: Array(shape, self.problem.accumulator) for name, shape in shapes.items()}
 
     @property
     def scratch_bytes(self) -> int:
         return sum(array.nbytes for array in self.scratch.values())
-
-    @property
-    def inputs(self) -> dict[str, Blocked]:
-        depth = self.depth, round_up(self.depth, self.width)
-        inputs: dict[str, Blocked] = {
-            self.patched: self._images(self.patched, self.side + 2, self.lows, depth)
-        }
-        if self.sums_tiles:
-            return inputs | {"y": self._images("y", self.side, (0, 0), (self.columns, self.columns))}
-        inputs["w"] = self._weights()
-        if bias := self.problem.bias:
-            spec = pl.BlockSpec((self.columns,), lambda *along_grid: indexer(self.point(along_grid).n))
-            inputs["bias"] = Blocked(bias.shape[-1:], bias.dtype, spec)
-        return inputs
-
-    @property
-    def outputs(self) -> dict[str, Blocked]:
-        """With k split, a stack of partial results."""
-
-        def index_map(*along_grid: jax.Array) -> Indexer:
-            point = self.point(along_grid)
-            return indexer(*((point.split, 0, 0, point.depth) if self.sums_tiles else point.box), point.n)
-
-        images, *sides = self.box
-        shape, block = (
-            ((self.blueprint.split_k, *self.problem.w.shape[-4:]), (None, 3, 3, self.depth))
-            if self.sums_tiles
-            else (self.shape(self.tiled), (images, *(count * self.side for count in sides)))
-        )
-        spec = pl.BlockSpec((*block, self.columns), index_map)
-        return {output.name: Blocked(shape, output.dtype, spec) for output in self.problem.outputs}
-
-    def _images(self, slot: Slot, reach: int, lows: Sequence[int], channels: tuple[int, int]) -> Blocked:
-        """Each tile reads `reach` positions. `channels` has the blocks' distance and their width."""
-        images, *sides = self.box
-        walks = [_Walk(images, images, self.boxes[0])]
-        walks += [
-            _Walk(count * self.side, (count - 1) * self.side + reach, boxes, low)
-            for count, boxes, low in zip(sides, self.boxes[1:], lows, strict=True)
-        ]
-        walks.append(_Walk(*channels, cdiv(self.shape(slot)[-1], channels[0])))
-        return self._elements(
-            Array(self.shape(slot), self.problem.array(slot).dtype),
-            walks,
-            lambda point: [*point.box, point.depth if slot == self.patched else point.n],
-        )
-
-    def _weights(self) -> Blocked:
-        order = slice(None, None, 1 if self.problem.slot == "y" else -1)
-        depth = _Walk(self.depth, round_up(self.depth, self.blueprint.tile.n), self.depths)
-        channels = [depth, _Walk(self.columns, self.columns, self.grid[-2])]
-        return self._elements(
-            Array(self.problem.w.shape[-4:], self.problem.w.dtype),
-            [_Walk(3, 3, 1), _Walk(3, 3, 1), *channels[order]],
-            lambda point: [0, 0, *[point.depth, point.n][order]],
-        )
-
-    def _elements(
-        self, array: Array, walks: Sequence["_Walk"], numbers: Callable[[Point], list[Index]]
-    ) -> Blocked:
-        def index_map(*along_grid: jax.Array) -> Indexer:
-            pairs = zip(numbers(self.point(along_grid)), walks, strict=True)
-            return indexer(*(number * walk.step + max(-walk.low, 0) for number, walk in pairs))
-
-        block = [walk.element(size) for walk, size in zip(walks, array.shape, strict=True)]
-        return Blocked(array.shape, array.dtype, pl.BlockSpec(block, index_map))
-
-
-class _Walk(NamedTuple):
-    """So many `blocks` of `length` along an axis, which start `step` apart from `-low` on."""
-
-    step: int
-    length: int
-    blocks: int
-    low: int = 0
-
-    def element(self, size: int) -> pl.Element:
-        end = (self.blocks - 1) * self.step + self.length - self.low
-        return pl.Element(self.length, (max(self.low, 0), max(end - size, 0)))

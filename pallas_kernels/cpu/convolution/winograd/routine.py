@@ -6,11 +6,11 @@ import math
 
 import jax
 
-from pallas_kernels.cpu import elementwise
 from pallas_kernels.cpu.call import Launcher
 from pallas_kernels.cpu.convolution.winograd import apart, kernel, points
 from pallas_kernels.cpu.convolution.winograd.cost import cycles, ranked
 from pallas_kernels.cpu.convolution.winograd.layout import Layout
+from pallas_kernels.cpu.fusion import sweep
 from pallas_kernels.cpu.matmul import constraints
 from pallas_kernels.cpu.matmul import routine as matmul
 from pallas_kernels.planning import tuning
@@ -18,8 +18,8 @@ from pallas_kernels.planning.blueprint import Blueprint, Size
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Origin, Plan
 from pallas_kernels.problems import Operands, Product, Results, dtypes
+from pallas_kernels.problems.broadcast import cuts_of
 from pallas_kernels.problems.geometry import MAX_AXIS, cdiv
-from pallas_kernels.problems.spread import cuts_of
 
 _SHORTLIST = 24  # For measuring.
 # The estimates of the direct kernel run high, and in a close race that one rounds less.
@@ -49,7 +49,7 @@ def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:
         bounds_checks=layout.bounds_checks,
         scratch_bytes=layout.scratch_bytes,
         origin=origin,
-        left_to_xla=elementwise.lacking(*(output.epilogue for output in problem.outputs)),
+        left_to_xla=sweep.lacking(*(output.epilogue for output in problem.outputs)),
     )
 
 
@@ -80,7 +80,7 @@ def _layout(problem: Product, forced: Blueprint | None, device: Cpu) -> tuple[La
     if not _has_one_window(problem):
         return None, "inferred"
     if not (blueprint := forced or tuning.lookup(problem, device)):
-        return Layout(problem, matmul.inferred(ranked, problem, device)), "inferred"
+        return Layout(problem, ranked(problem, device)[0]), "inferred"
     layout = Layout(problem, blueprint)
     return layout if _is_honoured(layout, device) else None, "forced" if forced else "tuned"
 
@@ -95,8 +95,8 @@ def _has_one_window(problem: Product) -> bool:
         and math.prod(x) <= MAX_AXIS
         and all(math.prod(instances) == 1 for instances in shared)
         and all(
-            set(burden.cuts) <= cuts_of(Layout.four_axes(getattr(problem, burden.slot)))
-            for burden in problem.burdens
+            set(work.cuts) <= cuts_of(Layout.four_axes(getattr(problem, work.slot)))
+            for work in problem.fused_work
         )
     )
 

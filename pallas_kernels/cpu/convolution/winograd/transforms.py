@@ -5,7 +5,6 @@ for each image, row of tiles and block of slices, in parallel:
     multiply the tile by the matrix on both sides, in registers
 """
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,13 +13,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
+from jax.tree_util import Partial
 
-from pallas_kernels.cpu.call import Blocked, Call, program_id
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
+from pallas_kernels.cpu.call import Call, Kernel, named
 from pallas_kernels.cpu.convolution.winograd.points import Transform
+from pallas_kernels.cpu.dynamic import Dynamic, value
 from pallas_kernels.language import loops
-from pallas_kernels.language.indices import Index, Refs, indexer, int32, span
+from pallas_kernels.language.indices import Index, Refs, indexer, int32, span, steps
 from pallas_kernels.planning.device import NARROWEST_VECTOR, Cpu
 from pallas_kernels.problems import Product
+from pallas_kernels.problems.epilogue import Output, finish
 from pallas_kernels.problems.geometry import cdiv, round_up
 from pallas_kernels.problems.product import Slot
 
@@ -56,113 +59,125 @@ class Tiles(NamedTuple):
         return (self.counts[axis] - 1) * self.step + self.side
 
 
-@dataclasses.dataclass(frozen=True)
-class _Block:
-    """One row of tiles, for `slices` slices and all `channels`, which are whole vectors of `lanes`."""
+class _Block(NamedTuple):
+    """One row of `across` tiles, for some slices and all the channels, which are whole vectors of `lanes`."""
 
-    tiles: Tiles
-    slices: int
-    channels: int
+    transform: Transform
+    step: int
+    is_reversed: bool
+    dtype: np.dtype
     lanes: int
+    across: Index
+    image: Span
+    slices: Span
+    channels: Span
 
     @staticmethod
     def of(tiles: Tiles, dtype: np.dtype, device: Cpu) -> "_Block":
-        _, _, across, slices, points, channels = tiles.points_shape
+        images, _, across, slices, points, channels = tiles.points_shape
         lanes = min(max(device.lanes(dtype), NARROWEST_VECTOR), channels)
-        channels = round_up(channels, lanes)
-        fitting = _BYTES_PER_PROGRAM // (across * points * channels * dtype.itemsize)
-        return _Block(tiles, min(max(fitting, 1), slices), channels, lanes)
+        fitting = _BYTES_PER_PROGRAM // (across * points * round_up(channels, lanes) * dtype.itemsize)
+        spans = (
+            Span.tiled(Dynamic(images), None, "image"),
+            Span.tiled(Dynamic(slices), Dynamic(min(max(fitting, 1), slices)), "part"),
+            Span(Dynamic(channels), Dynamic(round_up(channels, lanes)), overhangs=channels % lanes != 0),
+        )
+        return _Block(tiles.transform, tiles.step, tiles.is_reversed, dtype, lanes, Dynamic(across), *spans)
 
-    @property
-    def grid(self) -> tuple[int, int, int]:
-        return self.tiles.shape[0], self.tiles.counts[0], cdiv(self.tiles.shape[3], self.slices)
-
-    def points(self, dtype: np.dtype) -> Blocked:
-        _, _, across, _, points, _ = self.tiles.points_shape
-        block = (None, None, across, self.slices, points, self.channels)
+    def points(self, tiles: Tiles) -> Blocked:
+        rows, points = Span.tiled(Dynamic(tiles.counts[0]), None, "row"), Span.whole(tiles.points_shape[-2])
         return Blocked(
-            self.tiles.points_shape,
-            dtype,
-            pl.BlockSpec(block, lambda image, row, part: (image, row, 0, part, 0, 0)),
+            (self.image, rows, Span.whole(self.across), self.slices, points, self.channels), self.dtype
         )
 
-    def each_vector(self, body: Callable[[Index, Index, Index | pl.Slice], None]) -> None:
+    def pixels(self, tiles: Tiles, dtype: np.dtype) -> Blocked:
+        (_, height, width, *_), (top, left) = map(Dynamic, tiles.shape), (Dynamic(-low) for low in tiles.lows)
+        rows = Span(height, tiles.side, (("row", tiles.step),), top, overhangs=True)
+        columns = Span(width, Dynamic(tiles.reach(1)), (), left, overhangs=True)
+        return Blocked((self.image, rows, columns, self.slices, self.channels), dtype)
+
+    def call(
+        self, name: str, tiles: Tiles, body: Partial, inputs: dict[str, Blocked], outputs: dict[str, Blocked]
+    ) -> Call:
+        assert self.slices.length is not None
+        counts = tiles.shape[0], tiles.counts[0], cdiv(tiles.shape[3], value(self.slices.length))
+        grid, lanes = tuple(map(Dynamic, counts)), max(self.lanes, NARROWEST_VECTOR)
+        return Call(name, Kernel(body, named("image", "row", "part"), grid, inputs, outputs, lanes))
+
+    def each_vector(
+        self, coordinates: Coordinates, body: Callable[[Index, Index, Index | pl.Slice], None]
+    ) -> None:
         """Calls `body(tile, slice, channels)`."""
 
         def along_channels(tile: Index, i: Index) -> None:
-            loops.each(self.channels // self.lanes, lambda j: body(tile, i, span(j * self.lanes, self.lanes)))
+            loops.each(
+                steps(self.channels.size, self.lanes),
+                lambda j: body(tile, i, span(j * self.lanes, self.lanes)),
+            )
 
-        loops.each(
-            self.tiles.counts[1],
-            lambda tile: loops.each(self.slices, functools.partial(along_channels, tile)),
-        )
+        slices = self.slices.extent(coordinates)
+        loops.each(self.across, lambda tile: loops.each(slices, functools.partial(along_channels, tile)))
 
 
 def to_points(name: str, problem: Product, slot: Slot, tiles: Tiles, device: Cpu) -> Call:
     block = _Block.of(tiles, problem.accumulator, device)
+    image = block.pixels(tiles, problem.array(slot).dtype)
+    body = Partial(_to_points, block, image.spans[1:3])
+    return block.call(name, tiles, body, {"image": image}, {"points": block.points(tiles)})
 
-    def kernel(inputs: Refs, outputs: Refs, _: Refs) -> None:
-        top = program_id(1) * tiles.step
 
-        def inside(axis: int, start: Index) -> jax.Array:
-            places = jnp.arange(tiles.side, dtype=np.int32) + int32(start - tiles.lows[axis])
-            return (places >= 0) & (places < tiles.shape[1 + axis])
+def _to_points(
+    block: _Block, spans: Sequence[Span], coordinates: Coordinates, inputs: Refs, outputs: Refs, _: Refs
+) -> None:
+    side = block.transform.side
 
-        def transform(tile: Index, i: Index, channels: Index | pl.Slice) -> None:
-            left = tile * tiles.step
-            patch = inputs["image"][indexer(0, _ALL, span(left, tiles.side), i, channels)]
-            patch = patch.astype(problem.accumulator)
-            real = inside(0, top)[:, None, None] & inside(1, left)[:, None]
-            patch = jnp.where(real, patch, jnp.zeros_like(patch))
-            points = _both_sides(
-                tiles.transform.forth, jnp.flip(patch, (0, 1)) if tiles.is_reversed else patch
-            )
-            outputs["points"][indexer(tile, i, _ALL, channels)] = points.reshape(-1, block.lanes)
+    def inside(along: Span, move: Index) -> jax.Array:
+        places = jnp.arange(side, dtype=np.int32) + int32(along.start(coordinates) + move)
+        return (places >= 0) & (places < int32(along.size))
 
-        block.each_vector(transform)
+    def transform(tile: Index, i: Index, channels: Index | pl.Slice) -> None:
+        left = tile * block.step
+        patch = inputs["image"][indexer(_ALL, span(left, side), i, channels)].astype(block.dtype)
+        real = inside(spans[0], 0)[:, None, None] & inside(spans[1], left)[:, None]
+        patch = jnp.where(real, patch, jnp.zeros_like(patch))
+        points = _both_sides(block.transform.forth, jnp.flip(patch, (0, 1)) if block.is_reversed else patch)
+        outputs["points"][indexer(tile, i, _ALL, channels)] = points.reshape(-1, block.lanes)
 
-    def element(axis: int, length: int, end: int, low: int = 0) -> pl.Element:
-        return pl.Element(length, (max(low, 0), max(end - low - tiles.shape[axis], 0)))
-
-    top_crop, left_crop = (max(-low, 0) for low in tiles.lows)
-    patches = pl.BlockSpec(
-        [
-            pl.Element(1),
-            element(1, tiles.side, tiles.reach(0), tiles.lows[0]),
-            element(2, tiles.reach(1), tiles.reach(1), tiles.lows[1]),
-            element(3, block.slices, block.grid[2] * block.slices),
-            element(4, block.channels, block.channels),
-        ],
-        lambda image, row, part: (image, row * tiles.step + top_crop, left_crop, part * block.slices, 0),
-    )
-    inputs = {"image": Blocked(tiles.shape, problem.array(slot).dtype, patches)}
-    outputs = {"points": block.points(problem.accumulator)}
-    return Call(name, problem, kernel, block.grid, inputs, outputs, max(block.lanes, NARROWEST_VECTOR))
+    block.each_vector(coordinates, transform)
 
 
 def from_points(name: str, problem: Product, tiles: Tiles, device: Cpu) -> Call:
     block = _Block.of(tiles, problem.accumulator, device)
+    inputs = {"points": block.points(tiles)}
+    inputs |= {"bias": Blocked((block.image, block.channels), problem.bias.dtype)} if problem.bias else {}
+    outputs = {name: block.pixels(tiles, array.dtype) for name, array in problem.results.items()}
+    return block.call(
+        name, tiles, Partial(_from_points, block, problem.finishing, problem.outputs), inputs, outputs
+    )
 
-    def kernel(inputs: Refs, outputs: Refs, _: Refs) -> None:
-        def transform(tile: Index, i: Index, channels: Index | pl.Slice) -> None:
-            points = inputs["points"][indexer(tile, i, _ALL, channels)]
-            sums = _both_sides(
-                tiles.transform.back, points.reshape(len(tiles.transform.rows), -1, block.lanes)
-            )
-            bias = inputs["bias"][indexer(channels)] if problem.bias else None
-            for name, values in problem.finish(sums, bias).items():
-                outputs[name][indexer(0, _ALL, span(tile * tiles.side, tiles.side), i, channels)] = values
 
-        block.each_vector(transform)
+def _from_points(
+    block: _Block,
+    finishing: np.dtype,
+    results: Sequence[Output],
+    coordinates: Coordinates,
+    inputs: Refs,
+    outputs: Refs,
+    _: Refs,
+) -> None:
+    side = block.transform.side
 
-    inputs = {"points": block.points(problem.accumulator)}
-    if problem.bias:
-        by_image = pl.BlockSpec((None, block.channels), lambda image, row, part: (image, 0))
-        inputs["bias"] = Blocked((tiles.shape[0], tiles.shape[-1]), problem.bias.dtype, by_image)
-    shape = (1, tiles.side, tiles.reach(1), block.slices, block.channels)
-    rows = pl.BlockSpec(shape, lambda image, row, part: (image, row, 0, part, 0))
-    outputs = {name: Blocked(tiles.shape, array.dtype, rows) for name, array in problem.results.items()}
-    return Call(name, problem, kernel, block.grid, inputs, outputs, max(block.lanes, NARROWEST_VECTOR))
+    def transform(tile: Index, i: Index, channels: Index | pl.Slice) -> None:
+        points = inputs["points"][indexer(tile, i, _ALL, channels)].reshape(
+            len(block.transform.rows), -1, block.lanes
+        )
+        sums = _both_sides(block.transform.back, points).astype(finishing)
+        if "bias" in inputs:
+            sums += inputs["bias"][indexer(channels)].astype(finishing)
+        for name, values in finish(results, sums).items():
+            outputs[name][indexer(_ALL, span(tile * side, side), i, channels)] = values
+
+    block.each_vector(coordinates, transform)
 
 
 def _both_sides(

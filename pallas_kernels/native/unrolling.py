@@ -7,7 +7,8 @@ from jax.extend import core
 from pallas_kernels.errors import CompileError
 from pallas_kernels.native import library, transcendentals
 from pallas_kernels.problems.geometry import cdiv
-from pallas_kernels.support import compat, jaxprs
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Equation, Jaxpr
 
 # Translating and compiling take about 0.3 ms for each, so this many take 20 s. It admits a 64 x 64 x 64 dot.
@@ -34,7 +35,7 @@ def _costs(jaxpr: Jaxpr, lanes: int, copies: int = 1) -> dict[str, int]:
             _costs(body, lanes, copies * _copies(equation)) for body in core.jaxprs_in_params(equation.params)
         ]
         own = {
-            f"'{equation.primitive.name}' at {compat.source_line(equation)}": copies
+            f"'{equation.primitive.name}' at {traces.source_line(equation)}": copies
             * _operations(equation, lanes)
         }
         for part in bodies or [own]:
@@ -57,7 +58,7 @@ def _operations(equation: Equation, lanes: int) -> int:
         return math.prod(rows) * cdiv(length, lanes)
 
     name = equation.primitive.name
-    moved = [atom for atom in (*equation.invars, *equation.outvars) if not compat.is_ref(atom.aval)]
+    moved = [atom for atom in (*equation.invars, *equation.outvars) if not traces.is_ref(atom.aval)]
     count = max(map(vectors, moved), default=1)
     if name == "dot_general":
         (summed, _), _ = equation.params["dimension_numbers"]

@@ -1,7 +1,7 @@
 """How a smaller array lies across a larger one, whatever shape either is given.
 
 Fused work runs across reshapes, so it counts elements in row-major order and has no axes of its own. A bias
-of 64 channels is spread over `[8, 56, 56, 64]` just as it is over `[25088, 64]`.
+of 64 channels is broadcast over `[8, 56, 56, 64]` just as it is over `[25088, 64]`.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ Cuts = frozenset[int]
 
 
 @dataclasses.dataclass(frozen=True)
-class Spread:
+class Broadcast:
     """Runs of the larger array's axes, outermost first: their size, and whether the smaller one has them.
 
     It describes an operand that is broadcast, and just as well the result of a sum.
@@ -25,14 +25,14 @@ class Spread:
     runs: tuple[tuple[int, bool], ...]
 
     @staticmethod
-    def of(shape: Sequence[int], varies: Iterable[bool]) -> "Spread":
+    def of(shape: Sequence[int], varies: Iterable[bool]) -> "Broadcast":
         axes = [axis for axis in zip(shape, varies, strict=True) if axis[0] != 1]
         runs = itertools.groupby(axes, key=lambda axis: axis[1])
-        return Spread(tuple((math.prod(size for size, _ in run), has) for has, run in runs))
+        return Broadcast(tuple((math.prod(size for size, _ in run), has) for has, run in runs))
 
     @staticmethod
-    def whole(size: int) -> "Spread":
-        return Spread.of([size], [True])
+    def whole(size: int) -> "Broadcast":
+        return Broadcast.of([size], [True])
 
     @property
     def shape(self) -> Shape:
@@ -78,8 +78,8 @@ def cuts_of(shape: Sequence[int]) -> Cuts:
     return frozenset(strides_of(shape)) - {1, math.prod(shape)}
 
 
-def cuts_in(spreads: Iterable[Spread]) -> Cuts:
-    return frozenset().union(*(spread.cuts for spread in spreads))
+def cuts_in(broadcasts: Iterable[Broadcast]) -> Cuts:
+    return frozenset().union(*(broadcast.cuts for broadcast in broadcasts))
 
 
 def shape_with(size: int, cuts: Cuts) -> Shape | None:

@@ -1,0 +1,42 @@
+"""A formula's constant factors as run-time sizes. The divisor of a mean changes with the image."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.cpu.dynamic import Dynamic
+from pallas_kernels.language.indices import Index, int32
+from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.formula import Formula, Scalar
+
+_CHEAP = (0.5, 1, 2)  # LLVM turns a division by one of these into a quicker instruction.
+
+
+class _Bits(NamedTuple):
+    """Stands for a `Scalar`. One of a half type travels as an f32."""
+
+    words: Sequence[Index]
+    dtype: np.dtype
+
+    @property
+    def value(self) -> jax.Array:
+        words = jnp.stack(list(map(int32, self.words))).squeeze()
+        return lax.bitcast_convert_type(words, dtypes.accumulator(self.dtype)).astype(self.dtype)
+
+
+def dynamic(formula: Formula) -> Formula:
+    def given(source: int | Scalar) -> int | Scalar | _Bits:
+        if isinstance(source, int) or not dtypes.is_float(source.dtype) or abs(source.value) in _CHEAP:
+            return source
+        words = np.array([source.value], dtypes.accumulator(source.dtype)).view(np.int32)
+        return _Bits(list(map(Dynamic, words.tolist())), source.dtype)
+
+    steps = (
+        (operation, tuple(map(given, sources)) if operation.name in ("mul", "div") else sources)
+        for operation, sources in formula.steps
+    )
+    return formula._replace(steps=tuple(steps))  # type: ignore[arg-type]

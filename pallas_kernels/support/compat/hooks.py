@@ -1,0 +1,50 @@
+"""Where this package steps into JAX's own code. docs/architecture.md gives the reason for each."""
+
+import dataclasses
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxlib.mlir import ir
+
+from pallas_kernels.support.compat.private import (
+    Trace,
+    _run_python_pjit,
+    array_methods,
+    core,
+    mlir,
+    pjit,
+)
+
+
+def precede_jit_lowering(rule: Callable[..., Sequence[ir.Value] | None]) -> None:
+    """Offers each nested `jit` to `rule`, and to JAX's own rule if that gives None."""
+    entry = mlir._lowerings[pjit.jit_p]
+
+    def both(*arguments: Any, **parameters: Any) -> Any:
+        results = rule(*arguments, **parameters)
+        return entry.rule(*arguments, **parameters) if results is None else results
+
+    mlir._lowerings[pjit.jit_p] = dataclasses.replace(entry, rule=both)
+
+
+def intercept_jit_calls(rule: Callable[[Trace, Any, Callable[[Any], object]], object]) -> None:
+    """`rule(trace, parameters, run)` stands for `run(parameters)` in each call that leaves `jit`'s fast path.
+
+    If `run` finds no trace current, the next call like this one takes the fast path to what it compiled.
+    """
+
+    @functools.wraps(_run_python_pjit)  # A pickled `jit` then refers to it by JAX's name.
+    def intercepted(call: Any, *arguments: Any, **options: Any) -> object:
+        def run(parameters: Any) -> object:
+            return _run_python_pjit(call._replace(params=parameters), *arguments, **options)
+
+        return rule(core.trace_ctx.trace, call.params, run)
+
+    pjit._run_python_pjit = intercepted  # type: ignore[assignment]
+
+
+def is_asked_by_matmul_operator() -> bool:
+    """For a `__jax_array__` property. JAX's `x @ y` converts a `y` that has one, and defers to others."""
+    return sys._getframe(2).f_code is array_methods._operator_matmul.__code__

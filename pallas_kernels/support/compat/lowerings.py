@@ -1,0 +1,34 @@
+"""What a lowering rule can know of its program: the platforms, and the devices."""
+
+from typing import cast
+
+from pallas_kernels.support.compat.private import (
+    mlir,
+    sharding_impls,
+)
+from pallas_kernels.support.jaxprs import Aval
+
+
+def operand_types(lowering: mlir.LoweringRuleContext) -> list[Aval]:
+    return cast(list[Aval], list(lowering.avals_in))
+
+
+def is_for_export(lowering: mlir.LoweringRuleContext) -> bool:
+    return lowering.module_context.lowering_parameters.for_export
+
+
+def is_only_for_cpu(lowering: mlir.LoweringRuleContext) -> bool:
+    """And for this process."""
+    platforms = lowering.platforms or lowering.module_context.platforms
+    return tuple(platforms) == ("cpu",) and not is_for_export(lowering)
+
+
+def is_partitioned(lowering: mlir.LoweringRuleContext) -> bool:
+    """Whether XLA or a `shard_map` spreads it over devices."""
+    context = lowering.module_context.axis_context
+    return not isinstance(context, sharding_impls.ShardingContext) or context.num_devices > 1
+
+
+def automatic_devices(lowering: mlir.LoweringRuleContext) -> int:
+    """The number of devices that XLA partitions this lowering over. Inside `shard_map` it is 1."""
+    return getattr(lowering.module_context.axis_context, "num_devices", 1)

@@ -1,0 +1,113 @@
+"""What JAX knows of the trace in progress, and of the equations that it has made."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from pallas_kernels.support.compat.private import (
+    _convert_element_type,
+    ad,
+    batching,
+    config,
+    core,
+    partial_eval,
+    pjit,
+    sharding_impls,
+    source_info_util,
+)
+from pallas_kernels.support.jaxprs import Aval, Equation
+
+
+def is_staging() -> bool:
+    """Whether a jaxpr is being built, under whatever transformations."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def mapped_size() -> int:
+    """The number of examples that the `vmap`s round the current trace map over, if that is known."""
+    trace, size = core.trace_ctx.trace, 1
+    while trace is not None and not isinstance(trace, partial_eval.DynamicJaxprTrace):
+        count = trace.axis_data.size if isinstance(trace, batching.BatchTrace) else 1
+        trace, size = getattr(trace, "parent_trace", None), size * (count if isinstance(count, int) else 1)
+    return size
+
+
+@contextlib.contextmanager
+def own_settings() -> Iterator[None]:
+    """Turns off the checking and debugging modes that are meant for the caller's code, not for ours."""
+    with (
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+        jax.disable_jit(False),
+        jax.check_tracer_leaks(False),
+        config.eager_constant_folding(False),
+        config.error_checking_behavior_nan("ignore"),
+        config.error_checking_behavior_divide("ignore"),
+        config.error_checking_behavior_oob("ignore"),
+    ):
+        yield
+
+
+def is_ref(aval: object) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def source_line(equation: Equation) -> str:
+    """The file, line and function of the user's code that an equation came from."""
+    return source_info_util.summarize(equation.source_info)
+
+
+def rebind(equation: Equation, operands: Sequence[object]) -> list[jax.Array]:
+    """The results of an equation on other operands, under its own name and settings."""
+    primitive, source = equation.primitive, equation.source_info
+    names = source_info_util.current_name_stack() + source.name_stack
+    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+        results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def in_scope(name: str) -> contextlib.AbstractContextManager[object]:
+    return source_info_util.extend_name_stack(name) if name else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def inside(equation: Equation) -> Iterator[None]:
+    """Traces as in the equation's body, where a `shard_map` has bound the names of its axes."""
+    if equation.primitive.name != "shard_map":
+        yield
+        return
+    with (
+        core.extend_axis_env_nd(list(equation.params["mesh"].shape.items())),
+        config._check_vma(equation.params["check_vma"]),
+    ):
+        yield
+
+
+def is_annotated(equation: Equation) -> bool:
+    """Whether it tells XLA more than what to compute: metadata, where to run, a sharding or a layout."""
+    context, parameters = equation.ctx, equation.params
+    place = getattr(context, "compute_type", None) or getattr(context, "compute_on_context_manager", None)
+    if equation.primitive is not pjit.jit_p:
+        return bool(place or context.xla_metadata)
+    shardings = *parameters["in_shardings"], *parameters["out_shardings"]
+    layouts = *parameters["in_layouts"], *parameters["out_layouts"]
+    is_sharded = not all(isinstance(sharding, sharding_impls.UnspecifiedValue) for sharding in shardings)
+    return bool(place or context.xla_metadata or is_sharded or any(layouts))
+
+
+def is_on_device(aval: Aval) -> bool:
+    """Whether it is in ordinary memory, and belongs to no mesh."""
+    return aval.memory_space == core.MemorySpace.Device and aval.sharding.mesh.empty
+
+
+def weakly_typed(x: jax.Array) -> jax.Array:
+    return _convert_element_type(x, x.dtype, weak_type=True)
+
+
+def instantiated(cotangent: jax.Array | SymbolicZero) -> jax.Array:
+    return ad.zeros_like_aval(cotangent.aval) if isinstance(cotangent, SymbolicZero) else cotangent
