@@ -33,7 +33,7 @@ def array(name: str, value: ArrayLike) -> jax.Array:
 
 
 def known(sizes: Sequence[int]) -> list[int]:
-    """Without those that are symbolic, as `jax.export` may leave them."""
+    """The sizes that are concrete. `jax.export` may leave others symbolic."""
     return [size for size in sizes if not jax.export.is_symbolic_dim(size)]
 
 
@@ -111,7 +111,7 @@ def is_same(padding: Padding) -> bool:
 
 
 def padding_pairs(padding: Padding, rank: int, least: int | None) -> list[tuple[int, int]]:
-    """For any padding but SAME."""
+    """The `(low, high)` padding of each axis, for any padding but SAME."""
     if rank == 1 and is_sequence(padding) and len(padding) == 2 and not is_sequence(padding[0]):
         raise ValueError(
             f"padding={padding!r} is read per axis; for a 1-D (low, high) pair write [{padding!r}]"

@@ -35,7 +35,7 @@ def _check_winograd(windows: Sequence[Window], x: jax.Array, w: Weights) -> None
     )
 
 
-# What a user may choose, with what each requires on every backend. A routine accepts it by this name.
+# The algorithms that a user may choose, each with its check for every backend. Routines accept them by name.
 _ALGORITHMS: dict[str, Callable[[Sequence[Window], jax.Array, Weights], None]] = {
     "direct": lambda windows, x, w: None,
     "winograd": _check_winograd,
@@ -173,7 +173,7 @@ def _operands(
 
 
 def _readable(form: Form, w: Weights) -> Weights:
-    """As floats, if no kernel can read its codes."""
+    """`w` as it is, or dequantized if no kernel can read its codes."""
     is_readable = not isinstance(w, QuantizedArray) or form.takes_quantized(
         "w", jax.eval_shape(as_operand, w)
     )
@@ -183,7 +183,7 @@ def _readable(form: Form, w: Weights) -> Weights:
 def _padded_as_in_flax(
     x: jax.Array, taps: Sequence[int], dilation: PerAxis, mode: str
 ) -> tuple[jax.Array, Padding]:
-    """`x` with any padding that is not zeros, and the zeros that are left to the kernel."""
+    """Pads `x` for CIRCULAR or REFLECT. Returns it, and the zero padding that is left to the kernel."""
     rank = len(taps)
     spans = list(map(span, taps, arguments.per_axis("dilation", dilation, rank)))
     if mode == "CAUSAL":

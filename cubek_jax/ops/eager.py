@@ -1,4 +1,4 @@
-"""Outside `jit`, an op checks its arguments once, and not at every call.
+"""Caches ops that are called outside `jit`, so that each checks its arguments once, and not at every call.
 
 The whole op runs under a `jit` whose static argument says all that its options hold. That cannot be said of a
 user's own epilogue, which may read anything. With one, the op runs as it is written, and traces it each time.
@@ -25,11 +25,11 @@ _IMMUTABLE = frozenset({types.NoneType, bool, int, str, lax.Precision, type(jax.
 
 
 class _Unknown(Exception):
-    """A value may change in a way that no key would show."""
+    """Raised for an option that has no cache key, since it may change in a way that no key would show."""
 
 
 class _Call(tuple[Hashable, ...]):
-    """The key of a call. If `jit` must trace, it does so with this call's own options."""
+    """The cache key of a call. If `jit` must trace, it calls `run`, which holds this call's own options."""
 
     run: Callable[..., object]
 
@@ -40,7 +40,7 @@ def _run(call: _Call, arrays: dict[str, object]) -> object:
 
 
 def cached(*array_names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
-    """For an op whose arrays are the parameters of these names."""
+    """A decorator that caches an op's eager calls. `array_names` are the parameters that take arrays."""
 
     def decorate(op: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         parameters = inspect.signature(op).parameters.values()
@@ -71,7 +71,7 @@ def _is_array(value: object) -> bool:
 
 
 def _key(value: object) -> Hashable:
-    """Equal only for values that an op cannot tell apart, unlike 1 and True, or 0.0 and -0.0."""
+    """An option's cache key. It tells apart all that an op can, such as 1 and True, or 0.0 and -0.0."""
     kind: type = type(value)
     if kind in _IMMUTABLE:
         return kind, value

@@ -51,12 +51,12 @@ def _averages(options: PoolPass, operands: Arrays) -> Results:
 
 
 def _averages_forward(options: PoolPass, operands: Arrays) -> tuple[Results, Type]:
-    """Saves no array."""
+    """Saves only the input's type, and no array."""
     return options.bind(operands), Type.of(plain(operands["source"]))
 
 
 def _averages_backward(options: PoolPass, source: Type, cotangents: Results) -> Gradients:
-    """Spreads each cotangent over its window."""
+    """Divides each cotangent evenly among the inputs of its window."""
     spread = options.of_kind("average_spread").bind({"source": cotangents["result"]})
     return ({"source": source.conform(spread["result"])},)
 
@@ -178,7 +178,7 @@ def max_unpool(
       (2, 8, 8, 4)
     """
     if isinstance(indices, np.ndarray) and indices.dtype.kind in "iu" and indices.itemsize > 4:
-        # JAX would wrap them.
+        # Indices that do not fit an int32 become -1, since JAX would wrap them into range.
         indices = np.where((indices >= 0) & (indices < 2**31), indices.astype(np.int32), -1)
     y, indices = arguments.array("y", y), arguments.array("indices", indices)
     sizes, shape = _ranked("y", y, "output_shape", output_shape, least=0)

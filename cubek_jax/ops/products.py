@@ -73,7 +73,7 @@ def _forward(
 def _backward(
     options: ProductPass, residuals: _Residuals, cotangents: Results
 ) -> tuple[dict[str, jax.Array | None]]:
-    """Back through the epilogue. Then a factor's gradient is another product, and the bias's a reduction."""
+    """Differentiates the epilogue, and then runs a product for each factor and a reduction for the bias."""
     problem, wanted, factors, saved = residuals
     cotangent = traces.instantiated(cotangents["result"])
     if options.epilogue:
@@ -140,11 +140,11 @@ def apply(
         return run(dataclasses.replace(options, epilogue=traced, dtype=dtype), operands)
 
     def with_arrays(operands: Arrays) -> jax.Array:
-        """JAX differentiates this as it would any code, and fusion then makes the epilogue a tail."""
+        """Applies the epilogue as plain code, which JAX differentiates and fusion puts in the kernel."""
         result = epilogue(run(options.linear(finishing), operands))
         return result if follows_epilogue else result.astype(options.dtype)
 
-    # Outside `jit`, each call would compile again.
+    # It is marked for fusion only under `jit`: outside, each call would compile again.
     return (fused.marked(with_arrays) if traces.is_staging() else with_arrays)(operands)
 
 
@@ -173,7 +173,7 @@ def _promotion(op: str, operands: Operands[jax.Array]) -> np.dtype:
 def _view(
     operand: jax.Array | Quantized[jax.Array], rank: int, promoted: np.dtype
 ) -> Array | Quantized[Array]:
-    """The operand as the pass takes it. It is cast only if the kernel's own conversion would differ."""
+    """The operand's shape and dtype for the pass. It is cast only if the kernel would convert otherwise."""
 
     def ranked(array: jax.Array) -> Array:
         return Array((1,) * (rank - array.ndim) + array.shape, array.dtype)

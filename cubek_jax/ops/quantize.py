@@ -16,7 +16,7 @@ from pallas_kernels.problems.quantization import KINDS, Quantization
 from pallas_kernels.support.compat import traces
 
 _FLOATS = tuple(dtype.name for dtype in dtypes.FLOATS)
-# Where a search first puts a block's extreme, as shares of the lowest number. Past 1, it is clipped.
+# What a search first maps a block's extreme to, as multiples of the lowest number. Past 1, it is clipped.
 _REACHES = tuple(np.linspace(0.8, 1.15, 8))
 _MOST_SLICES = 64  # More take long to compile.
 
@@ -92,7 +92,7 @@ def _quantize(
 
 
 def blocks_of(x: jax.Array, size: int | None, axis: int) -> jax.Array:
-    """`[element, *scales.shape]`, with zeros at the end of a short block."""
+    """`x` cut into blocks, as `[element, *scales.shape]`. A short block is padded with zeros."""
     if size is None:
         return x.ravel()
     axis, size = axis % x.ndim, min(size, max(x.shape[axis], 1))
@@ -102,7 +102,7 @@ def blocks_of(x: jax.Array, size: int | None, axis: int) -> jax.Array:
 
 
 def _storable(sizes: jax.Array, quantization: Quantization, scale_dtype: np.dtype, reach: float) -> jax.Array:
-    """Positive scales that are not lost in `scale_dtype`, for numbers as large as `reach`."""
+    """Casts positive scales to `scale_dtype` so that none vanishes, or overflows when times `reach`."""
     limits = jnp.finfo(min(scale_dtype, sizes.dtype, key=lambda dtype: dtype.itemsize))
     least = float(limits.tiny)
     if scale_dtype == np.float16:
@@ -115,7 +115,7 @@ def _storable(sizes: jax.Array, quantization: Quantization, scale_dtype: np.dtyp
 
 
 def _searched(blocks: jax.Array, plain: jax.Array, quantization: Quantization) -> jax.Array:
-    """For each reach: the codes that it gives, and the scale that fits those best. `plain` competes too."""
+    """Each block's scale of least squared error: `plain`, or the best fit to one reach's codes."""
     lowest, high, low = KINDS[quantization.kind].lowest, blocks.max(0, initial=0), blocks.min(0, initial=0)
     extremes = jnp.where(high > -low, high, low)
     shares = blocks / extremes  # No square of these overflows. A block of zeros gives NaNs, which never win.
@@ -136,5 +136,5 @@ def _searched(blocks: jax.Array, plain: jax.Array, quantization: Quantization) -
 
 
 def _total(terms: jax.Array) -> jax.Array:
-    """XLA's CPU code adds up slices many times faster than it reduces a leading axis."""
+    """Sums the first axis, by slices if they are few: XLA's CPU code adds those many times faster."""
     return functools.reduce(jnp.add, list(terms)) if 0 < len(terms) <= _MOST_SLICES else terms.sum(0)

@@ -51,7 +51,7 @@ class QuantizedArray:
             object.__setattr__(self, "__class__", _Labelled)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """The first release pickled a scalar for a stack too."""
+        """Unpickles, and gives each matrix of a stack a scale: the first release stored one scalar."""
         vars(self).update(state)
         if isinstance(self.scales, jax.Array | np.ndarray):
             vars(self)["scales"] = for_each_matrix(self.scales, self.values.shape)
@@ -72,7 +72,7 @@ class QuantizedArray:
 
     @property
     def nbytes(self) -> int:
-        """Those of the codes and the scales."""
+        """The bytes that the codes and the scales take."""
         return sum(leaf.size * leaf.dtype.itemsize for leaf in (self.values, self.scales))
 
     @property
@@ -89,7 +89,7 @@ class QuantizedArray:
 
     @property
     def mT(self) -> "QuantizedArray":
-        """With the last two axes swapped, and the same leaves."""
+        """The array with its last two axes swapped. It shares the leaves."""
         if self.ndim < 2:
             raise ValueError(f"a transposed QuantizedArray needs its last two axes, unlike {self.shape}")
         fields = self.values, self.scales, self.quantization
@@ -97,7 +97,7 @@ class QuantizedArray:
 
     @property
     def T(self) -> "QuantizedArray":
-        """With the axes reversed. The codes are copied only if there are more than two."""
+        """The array with its axes reversed. The codes are copied only if there are more than two axes."""
         if self.ndim <= 2:
             return self.mT if self.ndim == 2 else self
         transposed = quantized.transposed(as_operand(self), range(self.ndim)[::-1])
@@ -118,7 +118,7 @@ class QuantizedArray:
         return np.array(self.dequantize(), dtype, copy=copy)
 
     def __getitem__(self, index: object) -> jax.Array:
-        """As on the floats. Where only the first axis is indexed, only those rows are dequantized."""
+        """Indexes the floats. Where only the first axis is indexed, only those rows are dequantized."""
         first, *others = index if isinstance(index, tuple) and index else [index]
         is_one_axis = isinstance(first, int | np.integer | slice) or (
             isinstance(first, jax.Array | np.ndarray) and first.dtype != bool
@@ -133,7 +133,7 @@ class QuantizedArray:
 
 @jax.tree_util.register_pytree_with_keys_class
 class _Labelled(QuantizedArray):
-    """One whose leaves would fit another array, since its codes are floats as wide as an integer's.
+    """An array whose pytree names its kind, since float codes would fit the leaves of integer ones as wide.
 
     A third child holds no leaf, and its key says what they are. Orbax stores the keys, and compares them.
     """
@@ -173,13 +173,13 @@ def for_each_matrix(scales: jax.Array, shape: tuple[int, ...]) -> jax.Array:
 
 
 def as_operand(x: QuantizedArray) -> Quantized[jax.Array]:
-    """With its codes laid out as its shape says."""
+    """`x` as a pass's operand. If it is transposed, its codes are copied into the order of its shape."""
     order = [*range(x.ndim - 2), x.ndim - 1, x.ndim - 2] if x.is_transposed else range(x.ndim)
     return quantized.transposed(checked_leaves(x), order)
 
 
 def checked_leaves(x: QuantizedArray) -> Quantized[jax.Array]:
-    """As stored, with scales of the array's rank. They may have been stacked or sliced, if they match."""
+    """The leaves as stored, with scales of the array's rank. Raises if slicing or stacking broke them."""
     x = x.mT if x.is_transposed else x
     quantization = dataclasses.replace(x.quantization, dtype=jax.dtypes.canonicalize_dtype(x.dtype))
     scales = jnp.asarray(x.scales)

@@ -31,7 +31,7 @@ from pallas_kernels.support.compat import lowerings, meshes, private, rules
 from pallas_kernels.support.jaxprs import Aval
 
 Arrays = Operands[jax.Array]
-Tangents = Mapping[str, jax.Array]  # Of the operands or results that move.
+Tangents = Mapping[str, jax.Array]  # By name, for the operands or results that have one.
 Self = TypeVar("Self", bound="Pass")
 
 
@@ -68,7 +68,7 @@ class Pass(abc.ABC):
         return dict(zip(problem.results, results, strict=True))
 
     def allowing(self, algorithm: str) -> "Pass":
-        """The pass that may also use an algorithm which a whole program has been allowed."""
+        """This pass, free to use `algorithm` too, which the whole program has been allowed."""
         return self
 
     def for_accelerators(self, operands: Arrays) -> Arrays:
@@ -125,7 +125,7 @@ class Bound:
 
     @staticmethod
     def among(parameters: Mapping[str, object]) -> "Bound | None":
-        """That of an equation, if its primitive is one of these."""
+        """The `Bound` in an equation's parameters, or None if its primitive is not a pass."""
         bound = parameters.get("bound")
         return bound if isinstance(bound, Bound) else None
 
@@ -157,7 +157,7 @@ class Bound:
 
     @property
     def places(self) -> dict[str, int]:
-        """Where among the leaves each operand is that can be differentiated."""
+        """The index among the leaves of each operand that can be differentiated."""
         places = self.tree.unflatten(range(self.tree.num_leaves))
         return {name: place for name, place in places.items() if isinstance(place, int)}
 

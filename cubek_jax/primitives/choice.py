@@ -26,7 +26,7 @@ Function = Callable[..., Sequence[jax.Array]]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Lax:
-    """lax's program. It is no parameter of its own, so whatever walks a jaxpr sees only the passes.
+    """lax's side of a choice. Its jaxpr is wrapped in this, so whatever walks a jaxpr sees only the passes.
 
     Attributes:
       linear: the operands in each of which it is linear; the others have no derivative. A max pool has none.
@@ -115,7 +115,7 @@ def _jvp(operands: Sequence[jax.Array], changes: Sequence[Any], *, jaxpr: Jaxpr,
 
 @private.weakref_lru_cache
 def _linearized(jaxpr: Jaxpr, lax: Lax, aval: Aval, change: Aval) -> tuple[Choice, Choice]:
-    """For a max pool: the op with the taps that the passes save, and its tangent, where lax looks at `x`."""
+    """Splits a max pool into the op, which saves its taps, and its tangent, for which lax reads `x`."""
     choice = Choice(jaxpr, lax)
     ours, theirs = choice.sides
 
@@ -143,7 +143,7 @@ def _linearized(jaxpr: Jaxpr, lax: Lax, aval: Aval, change: Aval) -> tuple[Choic
 
 
 def _zeros(aval: Aval) -> jax.Array:
-    """The passes may have made the mesh's axes automatic."""
+    """Zeros of type `aval`, on its own mesh, since the passes may have made the mesh's axes automatic."""
     with jax.sharding.use_abstract_mesh(aval.sharding.mesh):
         return ad.zeros_like_aval(aval)
 
@@ -159,7 +159,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr, lax: Lax
 
 @private.weakref_lru_cache
 def _adjoint(jaxpr: Jaxpr, lax: Lax, place: int, unknown: Aval, avals: Sequence[Aval]) -> Choice:
-    """The cotangent takes the place of the unknown operand."""
+    """Transposes both sides in the operand at `place`. The cotangent takes that operand's place."""
 
     def adjoint(side: Function, *given: jax.Array) -> Sequence[jax.Array]:
         def linear(operand: jax.Array) -> jax.Array:

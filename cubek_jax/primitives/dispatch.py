@@ -31,7 +31,7 @@ _SOURCE = software.Source(pathlib.Path(__file__).parents[1])
 
 
 def plan(op: str, problem: Problem, backend: str | None, blueprint: Blueprint | None, platform: str) -> Plan:
-    """What was asked for by name runs or raises. Only the default may go to `xla`."""
+    """Chooses a backend and plans on it. A named one runs or raises; only the default may go to `xla`."""
     chosen = backend or ("hopper" if platform == "cuda" else "cpu")
     if chosen == "xla":
         obstacle = None
@@ -58,7 +58,7 @@ def plan(op: str, problem: Problem, backend: str | None, blueprint: Blueprint | 
 
 
 def plan_on_cpu(op: str, problem: Problem) -> Plan:
-    """For a problem that the CPU's kernels are known to take."""
+    """Plans a problem that the CPU's kernels are known to take, without checking that they do."""
     return dataclasses.replace(_on_kernels(problem, "cpu", None), op=op)
 
 
@@ -74,7 +74,7 @@ def _on_kernels(problem: Problem, backend: str, blueprint: Blueprint | None) -> 
 
 @traces.own_settings()
 def run(plan: Plan, operands: Operands[jax.Array], defers: bool = False) -> Results:
-    """If it `defers`, CPU kernels compile in the background, for a program that is about to be lowered."""
+    """Runs a plan. `defers`, for a program about to be lowered, compiles CPU kernels in the background."""
     if plan.routine is None:
         return xla.run(plan.problem, operands)
     if plan.backend == "hopper":

@@ -99,7 +99,7 @@ class ElementwisePass(Pass):
 
 
 class _ChainPass(ElementwisePass):
-    """A slope times a change. JAX cannot transpose its test for a NaN, so its derivatives are written out."""
+    """Slope times (co)tangent. Its derivatives are written out, as JAX cannot transpose its NaN test."""
 
     def tangent(self, operands: Arrays, tangents: Tangents) -> jax.Array:
         others = {"slope": "change", "change": "slope"}
@@ -121,7 +121,7 @@ def _chain(slope: jax.Array, change: jax.Array, dtype: np.dtype, backend: str | 
 
 @_cached
 def _product(dtype: np.dtype) -> Epilogue:
-    """A slope of 0 stops even a NaN, as the selection in JAX's derivative of `relu` does."""
+    """`slope * change`, where a slope of 0 stops even a NaN, as JAX's derivative of `relu` does."""
 
     def product(scalars: Scalars) -> jax.Array:
         slope, product = scalars["slope"], scalars["slope"] * scalars["change"]
@@ -132,7 +132,7 @@ def _product(dtype: np.dtype) -> Epilogue:
 
 @_cached
 def _widened(output: Output) -> Epilogue:
-    """The output's epilogue, up to its last rounding."""
+    """The output's epilogue, with its result in the accumulator's dtype, before the last rounding."""
     epilogue, dtype = output.epilogue, dtypes.accumulator(output.dtype)
     assert epilogue
     return Epilogue.of(lambda scalars: epilogue(scalars).astype(dtype), dict(epilogue.arguments), epilogue)

@@ -27,7 +27,7 @@ Launch = Callable[[str, Problem, Constants, Sequence[jax.Array]], Sequence[jax.A
 
 _MARK = "cubek_fused_"  # The algorithm that its convolutions may use follows it.
 
-# It stands for a kernel in a program that is only looked at.
+# Stands for a kernel in a program that is only inspected, and never lowered.
 placeholder = core.Primitive("cubek_kernel")
 placeholder.multiple_results = True
 placeholder.def_abstract_eval(
@@ -54,7 +54,7 @@ def is_marked(parameters: Mapping[str, object]) -> bool:
 
 
 def algorithm_in(parameters: Mapping[str, object], outer: str = "direct") -> str:
-    """What the body of a call may use. What is allowed round it holds inside too."""
+    """The convolution algorithm that a call's body may use: that of its own mark, or else `outer`."""
     own = str(parameters["name"]).removeprefix(_MARK) if is_marked(parameters) else "direct"
     return outer if own == "direct" else own
 

@@ -24,7 +24,7 @@ class Context(Protocol):
 
 
 def register(primitive: core.Primitive, in_lax: Callable[..., list[jax.Array]]) -> None:
-    """`in_lax` takes the primitive's operands and parameters, and gives its results from lax alone."""
+    """Registers the rules. `in_lax` takes the primitive's operands and parameters, and computes in lax."""
 
     @imports.after("jax.experimental.jet")
     def _() -> None:
@@ -67,7 +67,7 @@ def _jet(
     series: Sequence[object],
     **params: object,
 ) -> object:
-    """Integers have no series, and jet has no rule for the arithmetic on indices."""
+    """The jet rule. Integers are held constant: they have no series, and jet has no rule for indices."""
     from jax.experimental import jet
 
     moving = [i for i, x in enumerate(primals) if dtypes.is_inexact(x.dtype)]

@@ -38,7 +38,7 @@ class _Linear(Pass):
 
 @dataclasses.dataclass(frozen=True)
 class PoolPass(_Linear):
-    """`Pool` explains the fields. "max" alone is not linear: its tangent is a "max_pick"."""
+    """A pool's pass, with the fields of `Pool`. "max" alone is not linear: its tangent is a "max_pick"."""
 
     op: str
     kind: Kind

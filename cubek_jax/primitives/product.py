@@ -29,7 +29,7 @@ ROLES: dict[str, dict[Slot, str]] = {
 
 @dataclasses.dataclass(frozen=True)
 class ProductPass(Pass):
-    """Its operands are the two slots other than `slot`, and any "bias". `Product` explains the other fields.
+    """Computes `slot` from the other two slots and any "bias". `Product` explains the other fields.
 
     Attributes:
       summed: for each instance axis, whether the result adds it up.
@@ -63,8 +63,8 @@ class ProductPass(Pass):
         return self.slot == self.xla_slot
 
     def problem(self, operands: Operands[Array]) -> Product:
-        spread = jnp.broadcast_shapes(*(operand.shape[: len(self.summed)] for operand in operands.values()))
-        instances = [1 if is_summed else size for is_summed, size in zip(self.summed, spread, strict=True)]
+        sizes = jnp.broadcast_shapes(*(operand.shape[: len(self.summed)] for operand in operands.values()))
+        instances = [1 if is_summed else size for is_summed, size in zip(self.summed, sizes, strict=True)]
         slots: dict[str, Factor] = {
             **operands,
             self.slot: Array((*instances, *self._core_shape(operands)), self.dtype),
@@ -76,7 +76,7 @@ class ProductPass(Pass):
         return Product(form, self.slot, x, w, y, bias, self.epilogue, self.saved, self.precision)
 
     def _core_shape(self, operands: Operands[Array]) -> tuple[int, ...]:
-        """The result's, after the instance axes."""
+        """The result's shape, without the instance axes."""
         form = self.form
         x, w, y = (
             operands[slot].shape[-form.rank :][form.order(slot)] if slot in operands else () for slot in SLOTS
@@ -96,7 +96,7 @@ class ProductPass(Pass):
         return dataclasses.replace(self, form=dataclasses.replace(self.form, algorithm=algorithm))
 
     def for_accelerators(self, operands: Arrays) -> Arrays:
-        """Behind an epilogue a bf16 layer's cotangent is f32, which would slow its gradients."""
+        """Rounds a bf16 layer's cotangent to bf16. After an epilogue it is f32, which slows gradients."""
         (cotangent,) = (slot for slot, role in ROLES[self.op].items() if role == "forward")
         others = {self.dtype, *(x.dtype for name, x in operands.items() if name != cotangent)}
         if cotangent not in operands or self.precision or others != {np.dtype(jnp.bfloat16)}:
@@ -131,7 +131,7 @@ class ProductPass(Pass):
         }
 
     def transpose(self, name: str, like: Type, cotangent: jax.Array, known: Arrays) -> jax.Array:
-        """An instance axis along which the operand was broadcast is summed."""
+        """The gradient of a factor or the bias, summed over the instance axes that it was broadcast on."""
         summed = tuple(size == 1 for size in like.aval.shape[: len(self.summed)])
         if name == "bias":
             rows = range(len(summed), cotangent.ndim - 1)
@@ -146,7 +146,7 @@ class ProductPass(Pass):
 
     def batched(self, operands: Arrays, size: int) -> tuple[Pass, Arrays]:
         def whole(operand: jax.Array | Quantized[jax.Array]) -> jax.Array | Quantized[jax.Array]:
-            """Scales that vary make a quantized factor vary, even if its codes are shared."""
+            """Broadcasts shared codes whose scales are mapped, since the factor as a whole then varies."""
             if not isinstance(operand, Quantized) or operand.scales.shape[0] == 1:
                 return operand
             return dataclasses.replace(

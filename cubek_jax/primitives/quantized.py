@@ -1,4 +1,4 @@
-"""A quantized array's floats, marked with where they came from; and what can be done to it without them."""
+"""Dequantizing, which marks the floats with their codes; and transposing, indexing and reshaping codes."""
 
 import dataclasses
 import functools
@@ -21,7 +21,7 @@ Codes = Quantized[jax.Array]
 # Takes some of the positions along an axis of an array, whatever its other axes.
 Select = Callable[[jax.Array, int], jax.Array]
 
-# It takes floats with their codes and scales, and gives the floats. Only fusion looks at the other two.
+# An identity on floats, which also takes their codes and scales. Only fusion reads those two.
 mark = core.Primitive("cubek_dequantized")
 mark.def_impl(lambda floats, *_, quantization: floats)
 mark.def_abstract_eval(lambda floats, *_, quantization: floats)
@@ -45,13 +45,13 @@ batching.primitive_batchers[mark] = _batch
 @functools.partial(jax.jit, static_argnums=1)
 @traces.own_settings()
 def dequantize(x: Codes, dtype: np.dtype | None = None) -> jax.Array:
-    """`dtype` may be wider than that of `x`."""
+    """The floats of `x`, marked with its codes for fusion. `dtype` may be wider than that of `x`."""
     floats = x.quantization.dequantize(x.codes, x.scales).astype(dtype or x.dtype)
     return mark.bind(floats, x.codes, x.scales, quantization=x.quantization)
 
 
 def _with(x: Codes, fields: jax.Array, scales: jax.Array, block_size: int | None, axis: int) -> Codes:
-    """The array of these codes, one to an element, with blocks along `axis`, from the front."""
+    """Packs `fields`, one code to an element, into an array like `x`. `axis` counts from the front."""
     axis = axis - fields.ndim if block_size else -1
     quantization = Quantization(x.quantization.kind, block_size, axis, fields.shape[-1], x.dtype)
     return Quantized(quantization.pack(fields), scales, quantization)
@@ -70,7 +70,7 @@ def transposed(x: Codes, order: Sequence[int]) -> Codes:
 
 
 def selected(x: Codes, axis: int, select: Select) -> Codes:
-    """Where blocks lie along the axis, each position that is taken gets a scale of its own."""
+    """Takes positions along `axis`. If blocks lie along it, each position gets a scale of its own."""
     quantization, (size, block_axis) = x.quantization, _blocks(x)
     positions = select(jnp.arange(x.shape[axis], dtype=np.int32), 0)
     if x.scales.shape[axis] == 1:
@@ -89,7 +89,7 @@ def selected(x: Codes, axis: int, select: Select) -> Codes:
 
 
 class _Stretch(NamedTuple):
-    """A factor of the elements' row-major index: so many of them, in which each scale serves `per`."""
+    """A factor of the row-major index: `size` positions, of which every `per` neighbours share a scale."""
 
     size: int
     per: int
@@ -100,7 +100,7 @@ class _Stretch(NamedTuple):
 
 
 def reshaped(x: Codes, shape: tuple[int, ...]) -> Codes | None:
-    """None if the scales would not lie along the new axes."""
+    """Reshapes `x` without dequantizing it, or gives None if the scales would not lie along the new axes."""
     if shape == x.shape:
         return x
     stretches = _stretches(x)
@@ -130,7 +130,7 @@ def reshaped(x: Codes, shape: tuple[int, ...]) -> Codes | None:
 
 
 def _stretches(x: Codes) -> list[_Stretch]:
-    """Outermost first, and as few as can be. Only blocks that do not divide their axis stay in one."""
+    """`x` as the fewest stretches, outermost first. Only an axis that blocks do not divide stays whole."""
     block_size, block_axis = _blocks(x)
     stretches = []
     for axis, (size, count) in enumerate(zip(x.shape, x.scales.shape, strict=True)):

@@ -23,7 +23,7 @@ from pallas_kernels.support.jaxprs import Aval
 
 Names = tuple[str | None, ...]
 AddUp = Callable[[jax.Array], jax.Array]
-MeshAxes = dict[str | None, tuple[str, ...]]  # Those of each name.
+MeshAxes = dict[str | None, tuple[str, ...]]  # The mesh axes that shard each name.
 Shapes = Sequence[jax.ShapeDtypeStruct]
 _REPLICA = "replica"
 
@@ -49,7 +49,7 @@ class Cuts:
 
     @staticmethod
     def of(problem: Problem, operands: Mapping[str, Names], result: Names, **limits: int) -> "Cuts":
-        """An axis of size 1 is never cut. Nor is a unit, such as a group, that `limits` counts."""
+        """Builds the cuts. None divides an axis of size 1, or a unit, such as a group, in `limits`."""
         by_leaf = [
             operands[name] for name, operand in problem.operands.items() for _ in jax.tree.leaves(operand)
         ]
@@ -87,7 +87,7 @@ def gathered(x: jax.Array, axes: Sequence[int]) -> jax.Array:
 
 
 def reshaping_freely(function: Callable[..., jax.Array], result: Aval, *operands: jax.Array) -> jax.Array:
-    """Makes the explicit axes automatic for `function`, since they refuse to merge a sharded axis."""
+    """Calls `function` with explicit mesh axes made automatic, as they refuse to merge a sharded axis."""
     if not has_explicit_axes(result):
         return function(*operands)
     axes = result.sharding.mesh.explicit_axes
@@ -124,7 +124,7 @@ def _spec(names: Names, chosen: MeshAxes) -> PartitionSpec:
 
 
 def result_types(cuts: Cuts, avals: Sequence[Aval]) -> list[Aval]:
-    """The results vary over the manual axes that the operands do, and keep their explicit shardings."""
+    """The results' avals. They vary over the operands' manual axes, and keep their explicit shardings."""
     if any(aval.sharding.spec.unreduced or aval.mat.unreduced for aval in avals):
         raise ValueError(f"an operand is unreduced in {list(map(str, avals))}; reshard or psum it first")
     sharding = NamedSharding(mesh_of(avals), _spec(cuts.result, _mesh_axes(cuts, avals)))
@@ -221,7 +221,7 @@ class _Places:
 
     @staticmethod
     def choose(cuts: Cuts, arrays: Shapes, devices: int) -> "_Places":
-        """The largest operand, the dearest to move, has the first say, and the results the last."""
+        """Follows the arrays' shardings: first the largest operand, the dearest to move; last, results."""
         named = list(zip([*cuts.operands, *cuts.results], arrays, strict=False))
         operands = sorted(named[: len(cuts.operands)], key=lambda pair: -pair[1].size)
         indices, joint, shards = {}, np.zeros(devices, int), 1

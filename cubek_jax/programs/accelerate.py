@@ -41,7 +41,7 @@ _POLICIES = {
 
 
 def accelerate(fn: Function, *, algorithm: str = "direct") -> Function:
-    """`fn`, with those of lax's convolutions, max and sum pools and matmuls that gain on these kernels.
+    """`fn`, with lax's convolutions, max and sum pools and matmuls on these kernels wherever that is faster.
 
     Each `jit` and loop inside it is also fused, as by `ck.jit`.
 
@@ -73,7 +73,7 @@ def _decorator(algorithm: str) -> wrapping.Decorator:
 
 
 def accelerated(*, algorithm: str = "direct") -> contextlib.AbstractContextManager[None]:
-    """Makes each `jax.jit` that is called inside a `ck.jit`, for code whose `jit` belongs to a framework.
+    """Turns each `jax.jit` called in the block into a `ck.jit`, for code whose `jit` belongs to a framework.
 
     It holds for the current thread, and nests. Ops outside any `jit` are treated as under `accelerate`. A
     `jit` that is only lowered inside is not called, and so stays as it is: lower `ck.jit(fn)` instead.
@@ -95,14 +95,14 @@ def each_pass(fn: Function, algorithm: str) -> Function:
 
 
 def drop_in(fn: Function, module: str) -> Function:
-    """A function of lax, with the primitive that it binds on these kernels whether or not it gains."""
+    """Wraps a function of lax so that its primitive runs on these kernels, whether or not that is faster."""
     replacement = wrapping.function(_Replacing.call, fn)
     replacement.__module__ = module
     return cast(Function, replacement)
 
 
 class _Replacing(ForwardingTrace):
-    """For `drop_in`: every primitive that has a rule becomes a pass."""
+    """The trace of `drop_in`: every primitive that has a rule becomes a pass."""
 
     def process(
         self, primitive: core.Primitive, operands: Sequence[jax.Array], parameters: Parameters
@@ -137,7 +137,7 @@ class _Replacing(ForwardingTrace):
 
 
 class _Accelerating(_Replacing):
-    """For `each_pass`: only those that gain, and in the programs that primitives hold too."""
+    """The trace of `each_pass`: replaces only the primitives that gain, in nested programs too."""
 
     algorithm = "direct"
 
@@ -173,7 +173,7 @@ class _Accelerating(_Replacing):
 
 
 class _Fusing(_Accelerating):
-    """For `accelerate`: those programs are then marked, so that they are fused on a CPU."""
+    """The trace of `accelerate`: also marks nested programs, so that they are fused on a CPU."""
 
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         parameters = super().program(primitive, parameters)
@@ -185,7 +185,7 @@ class _Fusing(_Accelerating):
 
 
 class _Marking(_Accelerating):
-    """For `accelerated`: a `jit` is only marked, as by `ck.jit`. It finds its passes when it is fused."""
+    """The trace of `accelerated`: only marks a `jit`, as `ck.jit` does. Fusion then finds its passes."""
 
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         is_marked = primitive.name == "jit" and _is_model(parameters)
@@ -198,7 +198,7 @@ class _Marking(_Accelerating):
 
 @functools.cache
 def _allowing(trace: type[_Accelerating], algorithm: str) -> type[_Accelerating]:
-    """A class of its own, since that is what `jit` tells these traces apart by."""
+    """A subclass of `trace` that allows `algorithm`. `jit` tells these traces apart by their class."""
     return type(trace.__name__, (trace,), {"algorithm": algorithm})
 
 
@@ -214,7 +214,7 @@ def _in_one_dispatch(
     parameters: tuple[tuple[str, object], ...],
     *operands: jax.Array,
 ) -> object:
-    """Outside `jit`, so that the rule is chosen once for each type."""
+    """Jits the replacement of a primitive that is called eagerly, so its rule is chosen once per type."""
     return trace.replace(primitive, operands, dict(parameters))
 
 
@@ -256,7 +256,7 @@ def _choice(
 ) -> Choice:
     @traces.own_settings()
     def ours(*operands: jax.Array) -> list[jax.Array]:
-        """With all of the type of lax's result."""
+        """Runs the rule, and gives the result lax's exact type, with its sharding and weak type."""
         y = sharding.reshaping_freely(functools.partial(rule, result, dict(parameters)), result, *operands)
         return [traces.weakly_typed(y) if result.weak_type else y]
 
@@ -268,7 +268,7 @@ def _choice(
 
 @private.weakref_lru_cache
 def _rewritten(jaxpr: Jaxpr, algorithm: str) -> Jaxpr | None:
-    """None if nothing changes. The cache lets `jit` find what it compiled for the last call."""
+    """`jaxpr` under `each_pass`, or None if nothing changes. Cached, so `jit` finds what it compiled."""
     return (
         forwarding.retraced(jaxpr, functools.partial(each_pass, algorithm=algorithm))
         if _may_change(jaxpr)
@@ -277,6 +277,6 @@ def _rewritten(jaxpr: Jaxpr, algorithm: str) -> Jaxpr | None:
 
 
 def _may_change(jaxpr: Jaxpr) -> bool:
-    """A custom derivative may hold a convolution that its function does not."""
+    """Whether it has a replaceable op, a pass, or a custom derivative, which may hide a convolution."""
     found = (equation.primitive for equation in jaxprs.walk(jaxpr))
     return any(primitive in RULES or primitive.name.startswith(("custom_", "cubek_")) for primitive in found)

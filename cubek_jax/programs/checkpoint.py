@@ -39,6 +39,6 @@ def dots_with_no_batch_dims_saveable(primitive: core.Primitive, *avals: Aval, **
 
 
 def _saves_any(policy: Callable[..., bool], params: Mapping[str, Any]) -> bool:
-    """For an op of lax that holds its passes."""
+    """Whether `policy` saves any of the passes in a choice between them and an op of lax."""
     passes = jaxprs.walk(params["jaxpr"])
     return any(policy(each.primitive, *jaxprs.avals(each.invars), **each.params) for each in passes)

@@ -13,13 +13,13 @@ from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import hooks, private
 from pallas_kernels.support.jaxprs import Jaxpr
 
-Parameters = dict[str, Any]  # Those of any primitive.
+Parameters = dict[str, Any]  # The parameters of any primitive.
 Result = TypeVar("Result")
 Subfunction = Callable[..., object] | linear_util.WrappedFun
 
 
 class ForwardingTrace(private.Trace):
-    """It has no tracers, so values stay as they are.
+    """A trace that hands each primitive on to its parent. It has no tracers, so values stay as they are.
 
     Subclasses override `process`. Functions that a primitive calls, such as a custom derivative's, run under
     a trace of the same class.
@@ -43,7 +43,7 @@ class ForwardingTrace(private.Trace):
     def process(
         self, primitive: core.Primitive, operands: Sequence[jax.Array], parameters: Parameters
     ) -> object:
-        """Runs with the enclosing trace current."""
+        """Binds a primitive, or whatever replaces it. The enclosing trace is current meanwhile."""
         raise NotImplementedError
 
     @classmethod
@@ -112,14 +112,14 @@ class ForwardingTrace(private.Trace):
     def process_custom_jvp_call(
         self, primitive: core.Primitive, *arguments: Any, **parameters: object
     ) -> object:
-        """The arguments are the function and its rules, and last the operands."""
+        """Forwards a custom derivative. `arguments` are the function, its rules, and last the operands."""
         return self._bind(primitive, arguments[:-1], arguments[-1], parameters)
 
     process_custom_vjp_call = process_custom_jvp_call
 
 
 def _call_jit(trace: private.Trace, parameters: Parameters, run: Callable[[Parameters], object]) -> object:
-    """Outside all else, a `jit` is rewritten here and not bound. So only its first call runs any Python."""
+    """Rewrites an outermost `jit` here instead of binding it, so only its first call runs any Python."""
     if isinstance(trace, ForwardingTrace):
         with trace._outside():
             if private.is_eager():

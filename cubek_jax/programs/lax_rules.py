@@ -33,16 +33,16 @@ _MARK = "left to lax: "
 
 
 class NotCovered(Exception):
-    """The kernels cannot give lax's result."""
+    """Raised by a rule where the kernels cannot give lax's result."""
 
 
 def leaving(reason: str) -> contextlib.AbstractContextManager[None]:
-    """Marks the lax op that is bound inside. A name scope follows it through every transformation."""
+    """Marks the op bound inside as left to lax, by a name scope, which survives every transformation."""
     return jax.named_scope(_MARK + reason)
 
 
 def why_left(equation: Equation) -> str | None:
-    """The mark on an op that was left to lax, or on one of its derivatives."""
+    """The reason that `leaving` recorded on this op, or on the op that it is a derivative of, if any."""
     marks = [scope.name for scope in equation.source_info.name_stack.stack if scope.name.startswith(_MARK)]
     return marks[0] if marks and equation.primitive in RULES else None
 
@@ -101,7 +101,7 @@ class _Side(NamedTuple):
         return self.spatial == tuple(range(2, len(self.shape)))
 
     def view(self, slot: str, first: str, last: str, groups: int) -> "_View":
-        """As a pass lays it out in `slot`, with the groups the major part of its last axis."""
+        """The view that lays it out as a pass's `slot`, with the groups the major part of the last axis."""
         grouped, split = self.axes[self.grouped], [groups] if groups > 1 else []
 
         def place(axis: int) -> int:
@@ -135,8 +135,9 @@ def conv(
     is_adjoint: bool = False,
     algorithm: str = "direct",
 ) -> jax.Array:
-    """Input `i` and tap `t` meet in output `o` if `i * lhs_dilation + low == o * stride + t * rhs_dilation`.
+    """lax's convolution as a product pass, between transposes.
 
+    Input `i` and tap `t` meet in output `o` if `i * lhs_dilation + low == o * stride + t * rhs_dilation`.
     A pass has that form with one index, that of its x, undilated. So whichever of the three arrays has steps
     of 1 becomes x, and lax's own gradients come out as the passes that they are, with no zeros stuffed in.
     With no stride either side will do, and `is_adjoint` chooses the result.
@@ -336,7 +337,7 @@ RULES: dict[core.Primitive, Rule] = {
     primitives.select_and_gather_add_p: max_pool_tangent,
     primitives.select_and_scatter_add_p: max_pool_gradient,
 }
-# Those in each of which a primitive is linear. A max pool's derivatives only compare their last.
+# The operands in each of which a primitive is linear. A max pool's derivatives only compare their last.
 LINEAR_OPERANDS: dict[core.Primitive, tuple[int, ...]] = dict.fromkeys(RULES, (0,)) | {
     primitives.conv_general_dilated_p: (0, 1),
     primitives.dot_general_p: (0, 1),

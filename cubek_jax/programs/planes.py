@@ -20,14 +20,14 @@ Factors = dict[str, jax.Array]
 
 
 def suits_planes(problem: Product) -> bool:
-    """For a pass with no instance axis."""
+    """Whether a pass with no instance axis is depthwise, with rows dense and long enough to go by planes."""
     form, last = problem.form, problem.form.windows[-1]
     is_depthwise = 1 < form.groups == problem.x.shape[-1] == problem.y.shape[-1]
     return is_depthwise and last.stride == last.dilation == 1 and last.outputs >= _SHORTEST_ROW
 
 
 def by_planes(options: ProductPass, factors: Factors) -> jax.Array:
-    """The result of a pass that is by pixels. The images and the channels become instance axes."""
+    """Runs a pass that was written by pixels in planes. The images and the channels become instance axes."""
     planar = dataclasses.replace(
         options, form=dataclasses.replace(options.form, groups=1), summed=(options.slot == "w", False)
     )
@@ -47,7 +47,7 @@ def is_by_planes(problem: Product) -> bool:
 
 
 def by_pixels(options: ProductPass, factors: Factors) -> jax.Array:
-    """The result of a pass that is by planes. Its last instance axis becomes the groups."""
+    """Runs a pass that was written by planes in pixels. Its last instance axis becomes the groups."""
     axis = len(options.summed) - 1
     form = dataclasses.replace(options.form, groups=next(iter(factors.values())).shape[axis])
     grouped = dataclasses.replace(options, form=form, summed=options.summed[:-1])

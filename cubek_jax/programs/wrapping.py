@@ -35,7 +35,7 @@ class Runner(Protocol):
 
 
 class Decorator(NamedTuple):
-    """`public` is the function that wraps, under the name that pickles give it, and `run` makes each call."""
+    """A way to wrap: `public` is the function that wraps, as pickles name it, and `run` makes each call."""
 
     public: Callable[[Any], object]
     run: Runner
@@ -73,7 +73,7 @@ def _found_by_name(fn: object) -> object:
 
 
 def _keeps_its_state_in_attributes(kind: type) -> bool:
-    """Not in slots or in a built-in base, which a twin could not share."""
+    """Whether all state is in `__dict__`. A twin could not share slots or a built-in base's storage."""
 
     def has_storage(base: type) -> bool:
         members = vars(base)
@@ -94,7 +94,7 @@ def _children(node: object) -> tuple[list[tuple[Any, Any]], Any]:
 
 
 def _hash(original: object, wrapped: object) -> int:
-    """`jax.jit` hashes what it compiles, and a module that holds arrays may refuse."""
+    """The original's hash, for `jax.jit`, or an identity's if it refuses, as a module of arrays may."""
     try:
         return hash(original)
     except TypeError:
@@ -103,7 +103,7 @@ def _hash(original: object, wrapped: object) -> int:
 
 # Twins.
 
-# One class for each, since `jit` and `tree.map` tell pytrees apart by their classes.
+# One twin class for each decorator and base, since `jit` and `tree.map` tell pytrees apart by their classes.
 _twin_classes: weakref.WeakValueDictionary[tuple[Decorator, type | None], type] = (
     weakref.WeakValueDictionary()
 )
@@ -116,7 +116,7 @@ def _sharing_attributes(kind: type, other: object) -> Any:
 
 
 def _is_method(member: object) -> bool:
-    """A function, or one that `jit` or the like has decorated."""
+    """Whether `member` binds as a method: a function, or one that `jit` or the like has decorated."""
     return callable(member) and hasattr(type(member), "__get__") and not isinstance(member, staticmethod)
 
 
@@ -187,7 +187,7 @@ class _Proxy:
         delattr(self.__wrapped__, name)
 
     def __eq__(self, other: object) -> bool:
-        """Never equal to the original, or `jit` would take one's compiled code for the other."""
+        """Equal only to a like proxy. If it equalled the original, `jit` would mix up their code."""
         return self is other or (
             type(other) is type(self) and self.__wrapped__ == cast(_Proxy, other).__wrapped__
         )
@@ -221,7 +221,7 @@ def _proxy(decorator: Decorator, fn: object) -> _Proxy:
 
 @functools.cache
 def _proxy_class(kind: type) -> type:
-    """Python and JAX look for special methods and pytrees on the class, so it has those that `kind` has."""
+    """A proxy class with the special methods and pytree rules of `kind`, which are looked up by class."""
 
     def forwarding(name: str) -> Callable[..., object]:
         return lambda self, *args: getattr(self.__wrapped__, name)(*args)

@@ -70,7 +70,7 @@ def autotune(fn: Callable[..., object], *args: object, seconds: float = 60, cand
 
 
 def _unfused(plan: Plan) -> Plan:
-    """A fused product is tuned as if it stood alone."""
+    """The plan of a fused product without its prologues and epilogue, since it is tuned on its own."""
     return dispatch.plan_on_cpu(plan.op, plan.problem.core) if isinstance(plan.problem, Fused) else plan
 
 
@@ -81,7 +81,7 @@ class _Search:
         rng = np.random.default_rng(0)
 
         def small_integers(array: Array) -> jax.Array:
-            """They make every order of summation give the same sums."""
+            """Random integers from -1 to 1, so that every order of summation gives the same sums."""
             lowest = 0 if array.dtype.kind == "u" else -1
             return jnp.asarray(rng.integers(lowest, 2, array.shape, np.int8), array.dtype)
 
@@ -91,7 +91,7 @@ class _Search:
 
     def run(self, candidates: Sequence[Blueprint], deadline: float) -> None:
         inferred, *others = candidates
-        # An earlier winner defends its place.
+        # The blueprint in use, perhaps an earlier winner, is timed too.
         pending = list(dict.fromkeys([inferred, self.plan.blueprint or inferred, *others]))
         for i, blueprint in enumerate(pending):
             self._show(i / len(pending), "")
@@ -142,7 +142,7 @@ class _Search:
         return True
 
     def _show(self, share: float, ending: str) -> None:
-        """A terminal sees the bar move; a log gets one line for each pass."""
+        """Prints progress: a moving bar on a terminal, and one line for each pass in a log."""
         filled = round(_BAR_WIDTH * (self.done + share) / self.total)
         line = f"autotune [{'#' * filled:{_BAR_WIDTH}}] {self.done + 1}/{self.total} {self.plan.op}{ending}"
         if sys.stderr.isatty() or ending:

@@ -32,7 +32,7 @@ _BLUEPRINT_SUBJECTS = {
 # The primitives that XLA runs as one loop with their neighbours, and those that it does not run at all.
 _FREE = frozenset({"reshape", "squeeze", *IDENTITIES})
 _LOOPED = frozenset({*PRIMITIVES, *_FREE, "broadcast_in_dim", "iota"})
-# Their jaxprs are no programs, but combine two elements or are a kernel.
+# The primitives whose jaxprs are not programs to walk: they combine two elements, or are a kernel.
 _SCALAR_BODIES = frozenset(
     {"reduce", "reduce_window", "scatter", "scatter-add", "scatter_add", "pallas_call"}
 )
@@ -186,7 +186,7 @@ def _variables(*groups: Sequence[Atom]) -> set[core.Var]:
 
 
 def _count(amount: object) -> int:
-    """A symbolic one counts for nothing."""
+    """`amount` as an int, or 0 if it is symbolic."""
     return int(amount) if isinstance(amount, numbers.Integral) else 0
 
 

@@ -65,7 +65,7 @@ def _rounded(amount: float) -> str:
 
 
 def _grouped(works: Sequence[Work], key: Callable[[Work], Hashable]) -> list[list[Work]]:
-    """The largest first, by their shares of both amounts."""
+    """Groups `works` by `key`, the largest group first, by its shares of the FLOPs and of the bytes."""
     groups = collections.defaultdict(list)
     for work in works:
         groups[key(work)].append(work)
@@ -74,12 +74,12 @@ def _grouped(works: Sequence[Work], key: Callable[[Work], Hashable]) -> list[lis
 
 
 def _kind_of(work: Work) -> str:
-    """Like layers have names that differ only in their numbers, such as block2a and block3b."""
+    """The layer's name with `*` for its numbers, so that like layers, such as block2a and block3b, match."""
     return re.sub(r"\d+([a-z](?![a-z]))?", "*", work.layer)
 
 
 def _name(group: Sequence[Work]) -> str:
-    """The layer's own, or their pattern. Code with no names is told by its shapes."""
+    """A group's label: its layer's name, or its layers' pattern, or for unnamed code its shapes."""
     first = group[0]
     if first.layer:
         return first.layer if len({work.layer for work in group}) == 1 else _kind_of(first)
@@ -125,6 +125,6 @@ def _section(
 
 
 def _fitted(text: str, width: int) -> str:
-    """Cut in the middle, since both the model and the layer are in a name."""
+    """Pads or cuts `text` to `width`. It cuts the middle, as a name has both the model and the layer."""
     kept = (width - len("...")) // 2
     return (text if len(text) <= width else f"{text[:kept]}...{text[-kept:]}").ljust(width)

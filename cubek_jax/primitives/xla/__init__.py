@@ -11,7 +11,7 @@ from pallas_kernels.support.compat import traces
 
 @traces.own_settings()
 def run(problem: Problem, operands: Operands[jax.Array], platform: str = "cpu") -> Results:
-    """An empty problem gives constants, with no convolution, dot or window."""
+    """Computes a problem in lax. An empty one gives constants, with no convolution, dot or window."""
     if isinstance(problem, Product):
         return products.product(problem, operands, platform)
     arrays = {name: plain(operand) for name, operand in operands.items()}

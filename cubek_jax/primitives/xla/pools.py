@@ -130,7 +130,7 @@ def _window_sums(problem: Pool, x: jax.Array) -> jax.Array:
 
 
 def _sums_in_runs(window: Window, x: jax.Array) -> jax.Array:
-    """Along the axis before the channels: the sums of runs of taps, and then windows of those."""
+    """Window sums along the axis before the channels: first of runs of taps, and then of those runs."""
     run = summation.SHORT_RUN
     if window.taps <= run:
         return _add([window], x)
@@ -156,7 +156,7 @@ def _places(problem: Pool) -> int:
 
 
 def _better(first: Candidate, second: Candidate) -> Candidate:
-    """The earlier of two equal values, or the later of two NaNs. Padding never wins."""
+    """The larger candidate: the earlier of two equal values, the later of two NaNs, and never padding."""
     (old, i), (new, j) = first, second
     wins = jnp.where(new != new, (old == old) | (j > i), (new > old) | ((new == old) & (j < i)))
     wins = (i < 0) | ((j >= 0) & wins)
@@ -193,7 +193,7 @@ def positions(problem: Pool, taps: jax.Array) -> jax.Array:
 
 
 def _gather(x: jax.Array, places: jax.Array) -> jax.Array:
-    """Along the axis before the channels, with zero for a negative place."""
+    """Gathers along the axis before the channels, with zero for a negative place."""
     return jnp.take_along_axis(x, jnp.where(places < 0, x.shape[-2], places), -2, mode="fill", fill_value=0)
 
 

@@ -43,7 +43,7 @@ def product(problem: Product, operands: Operands[jax.Array], platform: str) -> R
 
 
 def _integer_sums(problem: Product, arrays: dict[str, jax.Array], convolve: Convolve) -> jax.Array:
-    """Bytes of one kind stay bytes, for the sake of tensor cores."""
+    """The sums of an integer product. Bytes of one dtype are not widened, so tensor cores can take them."""
     factors = [arrays[slot] for slot in factor_slots(problem.slot)]
     if factors[0].dtype != factors[1].dtype:
         factors = [factor.astype(problem.accumulator) for factor in factors]
@@ -57,7 +57,7 @@ def _integer_sums(problem: Product, arrays: dict[str, jax.Array], convolve: Conv
 
 
 def _sums(problem: Product, arrays: dict[str, jax.Array]) -> jax.Array:
-    """XLA sums half types in f32 and rounds once. That is the result, unless more is done to the sums."""
+    """A product's sums, in a half type only if nothing follows: XLA then adds in f32 and rounds once."""
     rank, dtype = problem.form.rank, jnp.promote_types(*(factor.dtype for factor in problem.factors))
     dtype = dtype if dtypes.is_inexact(dtype) else problem.accumulator
     instances = jnp.broadcast_shapes(*(problem.array(slot).shape[:-rank] for slot in SLOTS))
@@ -104,7 +104,7 @@ def _summed(problem: Product, sums: jax.Array) -> jax.Array:
 
 
 def _correlation(problem: Product, x: jax.Array, y: jax.Array) -> jax.Array:
-    """A convolution's `w`, written out, since JAX takes an integer's cotangent for a bool."""
+    """A convolution's weight gradient, written out, since JAX takes an integer's cotangent for a bool."""
     windows, groups = problem.form.windows, problem.form.groups
     spatial = "DHW"[-len(windows) :]
     strides, dilation = [window.stride for window in windows], [window.dilation for window in windows]
@@ -116,7 +116,7 @@ def _correlation(problem: Product, x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _transposed(problem: Product, convolve: Convolve, w: jax.Array, y: jax.Array) -> jax.Array:
-    """A convolution's `x`, summed in a type that may be wider than its factors'."""
+    """A transposed convolution, which gives `x`, summed in a type that may be wider than its factors'."""
     windows, groups = problem.form.windows, problem.form.groups
     *taps, inputs, _ = w.shape
     w = jnp.flip(w, range(len(taps))).reshape(*taps, inputs, groups, -1).swapaxes(-3, -1)

@@ -20,12 +20,12 @@ _BLOCKS = [(f"layer{i + 1}.{j}", 64 << i, 2 if i and not j else 1) for i in rang
 
 
 def epsilon(x: Tensor) -> float:
-    """PyTorch's, except over so few values that it could magnify rounding errors 300 times a layer."""
+    """Batch norm's epsilon: PyTorch's, unless so few values could magnify rounding 300 times a layer."""
     return 1e-5 if math.prod(x.shape[:-1]) >= 8 else 1e-3
 
 
 def _normalize(x: jax.Array, scale: jax.Array, bias: jax.Array) -> jax.Array:
-    """By the batch's mean and variance."""
+    """Batch normalization, by this batch's own mean and variance."""
     mean = x.mean((0, 1, 2))
     variance = jnp.square(x - mean).mean((0, 1, 2))
     return (x - mean) * (scale * lax.rsqrt(variance + epsilon(x))) + bias

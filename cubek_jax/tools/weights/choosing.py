@@ -34,7 +34,7 @@ UNKNOWN = "its path is not a weight's"
 
 
 def dotted(path: KeyPath) -> str:
-    """Without the attribute in which Flax boxes an array."""
+    """A path as dotted names, without the `value` attribute in which Flax boxes an array."""
     is_boxed = len(path) > 1 and getattr(path[-1], "name", None) == "value"
     return keystr(path[:-1] if is_boxed else path, simple=True, separator=".")
 
@@ -56,7 +56,7 @@ def obstacle(path: KeyPath, shape: tuple[int, ...], stacks: Collection[int]) -> 
 
 
 def _is_a_weights(names: list[list[str]]) -> bool:
-    """Each is the words of one part of a path."""
+    """Whether a path names a weight. `names` has the words of each part of the path."""
     *_, owner, name = [], *names
     if any(words in _MOMENTS or any(map(_OTHER.fullmatch, words)) for words in names):
         return False

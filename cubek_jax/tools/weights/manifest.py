@@ -26,7 +26,7 @@ _DTYPES = (
     *("bool", "float16", "bfloat16", "float32", "float64", "complex64"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
 )
-# A template gives these back, unlike an object that can be called, such as a Keras model.
+# The functions that a file omits and a template restores. Other callables, such as a Keras model, are not.
 FUNCTIONS = (
     *(types.FunctionType, types.BuiltinFunctionType, functools.partial, type, np.dtype, np.ufunc),
     *(jnp.ufunc, jax.custom_jvp, jax.custom_vjp, type(jnp.matmul)),
@@ -39,7 +39,7 @@ def spelled(path: Path) -> str:
 
 
 def refuse_hidden_arrays(node: object, path: Path, whose: str = "the tree") -> None:
-    """A file has only the leaves of a tree, so any other array would silently be the template's.
+    """Raises if `node` holds an array that is no leaf. Loading would silently keep the template's.
 
     A scalar in a static field, such as a learning rate, is a setting as a Python number is.
     """
@@ -69,7 +69,7 @@ class Description:
         self.root = self._entry(tree, ())
 
     def _entry(self, node: object, path: Path) -> Entry:
-        """Those of one object, in several places, all have the same label."""
+        """The entry of `node`. An object that appears in several places has one "shared" label in all."""
         entry = self._unlabelled(node, path)
         _, first = self._earlier.setdefault(id(node), (node, entry))
         if first is not entry and entry["type"] not in ("value", "function"):

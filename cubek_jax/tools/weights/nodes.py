@@ -31,7 +31,7 @@ class Branch(NamedTuple):
 
 
 def branch(node: object) -> Branch | None:
-    """None for a leaf."""
+    """`node` taken apart one level deep, or None for a leaf."""
     if type(node) is dict:  # JAX would sort its keys, and a module's may be both names and numbers.
         return Branch(node, lambda children: dict(zip(node, children, strict=True)), dict)
     structure: Any  # Its class has no stubs.
@@ -89,7 +89,7 @@ def _bytes(array: jax.Array) -> bytes:
 
 
 def hidden_arrays(holder: object) -> Iterator[jax.Array | np.ndarray]:
-    """Those that a function or a static field holds: in a closure, a default, a `partial` or an object.
+    """Yields the arrays that a function or a static field holds: in a closure, default, `partial` or object.
 
     Modules, classes and a function's globals are the program's, and no part of the tree.
     """

@@ -77,7 +77,7 @@ def _tree_in(file: Any, path: str | os.PathLike[str]) -> object:
 
 
 def _fitted(stored: object, like: object, path: Path, built: dict[int, tuple[object, object]]) -> object:
-    """`like`, filled. `built` has each node of either tree by its id, with what it first became."""
+    """`like`, filled from `stored`. `built` has what each node of either tree first became, by its id."""
     held, wanted = nodes.branch(stored), nodes.branch(like)
     if held and wanted:
         manifest.refuse_hidden_arrays(like, path, "like")
@@ -101,7 +101,7 @@ def _fitted(stored: object, like: object, path: Path, built: dict[int, tuple[obj
 
 
 def _fits(stored: Any, like: Any) -> bool:
-    """A shape may be a bare tuple. Floats of any width stand for each other, and so do the rest."""
+    """Whether a leaf matches `like`, which may be a bare shape. All floats match, as do all non-floats."""
     if isinstance(like, tuple):
         return getattr(stored, "shape", None) == like
     if _is_number(stored) and _is_number(like):

@@ -26,7 +26,7 @@ Tree = TypeVar("Tree")
 _FEWEST_CHANNELS = 8  # Blocks along fewer would be mostly scales.
 # The elements to a scale. Narrow models lose the most to few bits, and their bytes matter least.
 _BYTE_BLOCK, _BLOCK, _NARROW_BLOCK, _NARROW = 128, 32, 16, 2048
-# Of the squared error. Less is within what the two axes of any trained matrix differ by.
+# The other axis wins below this ratio of squared errors. Any trained matrix's axes differ by less than that.
 _CLEARLY_BETTER = 0.85
 
 
@@ -98,7 +98,7 @@ class _Choice(NamedTuple):
 
 
 def _is_float_array(leaf: Any) -> bool:
-    """A Keras variable counts as its array."""
+    """Whether `leaf` is an array of floats. A Keras variable counts as its array."""
     if nodes.is_quantized(leaf):
         return False
     is_array = isinstance(leaf, jax.Array | np.ndarray) or hasattr(leaf, "__jax_array__")
@@ -106,7 +106,7 @@ def _is_float_array(leaf: Any) -> bool:
 
 
 def _has_codes(leaf: jax.Array) -> bool:
-    """An array with an infinity is a mask, and would become NaNs."""
+    """Whether it is non-empty, finite and no scalar. One with an infinity is a mask, and would be NaNs."""
     return min(leaf.shape, default=0) > 0 and not (private.is_eager() and not jnp.isfinite(leaf).all())
 
 
@@ -168,7 +168,7 @@ def _quantized(x: jax.Array, kind: str, block_size: int | EllipsisType | None) -
 
 
 def _axes(shape: tuple[int, ...]) -> list[int]:
-    """Where blocks may lie, the usual one first: along no heads or taps, and never along a stack's layers."""
+    """The axes that blocks may lie along, the usual one first. Never heads, taps or a stack's layers."""
     follows_taps = len(shape) > 2 and shape[-2] >= max(shape[-3], _FEWEST_CHANNELS)
     if follows_taps and shape[-2] < NARROWEST:  # Blocks along the outputs might lie across groups.
         return [-2]
@@ -177,7 +177,7 @@ def _axes(shape: tuple[int, ...]) -> list[int]:
 
 
 def _usual_block(shape: tuple[int, ...], axis: int, has_few_bits: bool) -> int:
-    """Axes that a model may merge, such as those of its heads, need blocks that divide them."""
+    """The default block size. Axes that a model may merge, such as its heads', get one that divides them."""
     is_narrow = min(shape[-2:]) < _NARROW
     most = _BYTE_BLOCK if not has_few_bits else _NARROW_BLOCK if is_narrow else _BLOCK
     dividing = [size for size in range(most, most // 4, -1) if shape[axis] % size == 0]
@@ -186,5 +186,5 @@ def _usual_block(shape: tuple[int, ...], axis: int, has_few_bits: bool) -> int:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _coarseness(x: jax.Array, block_size: int, axis: int) -> jax.Array:
-    """The squared error of rounding is in proportion to this."""
+    """The mean square of each block's largest magnitude, to which the squared error is proportional."""
     return jnp.square(abs(blocks_of(x.astype(np.float32), block_size, axis)).max(0)).mean()

@@ -25,7 +25,7 @@ def load(
     layout: str | None = None,
     image_shape: Sequence[int] | None = None,
 ) -> Dataset:
-    """Raises `DataError` where the file is unusable, or ambiguous in a way that no option settles."""
+    """Reads an .npz. Raises `DataError` if it is unusable, or ambiguous in a way that no option settles."""
     stored_images, stored_labels = archive.read(path, images_name, labels_name)
     pixels.check(stored_images)
     labels, labels_reading = classes.indices(stored_labels, len(stored_images.values))

@@ -33,7 +33,7 @@ def check(stored: Stored) -> None:
 def channels_last(
     stored: Stored, count: int, layout: str | None, image_shape: Sequence[int] | None
 ) -> tuple[np.ndarray, str]:
-    """The `count` images, and how they were read. The shape decides what the last two leave open."""
+    """The `count` images as NHWC, and how they were read. The shape decides what the options leave open."""
     layout = layout and layout.upper()
     if layout and sorted(layout) not in (sorted("NHW"), sorted("NHWC")):
         raise DataError(f"--layout must order the letters NHWC or NHW, such as NCHW, not `{layout}`")
@@ -116,7 +116,7 @@ def _inferred_layout(stored: Stored, count: int) -> str:
 
 
 def _is_count_last(shape: Sequence[int]) -> bool:
-    """The last axis can match the labels' count by chance, so the others must look like one image."""
+    """Whether all axes but the last look like one image. The last may match the labels' count by chance."""
     height, width, *channels, count = shape
     if not channels:
         return height == width != count
