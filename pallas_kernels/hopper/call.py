@@ -43,7 +43,7 @@ class ThreadBlock:
         return Traced(lax.axis_index(WARPGROUP_AXIS))
 
     def rows(self, width: int) -> Lanes:
-        """Thread `i` holds row `i`, as one vector."""
+        """The layout in which thread `i` holds row `i`, as one vector of `width`."""
         return self.lanes((WARPGROUP, width), plgpu.Layout.TCGEN05_TMEM_NATIVE(width))
 
     def thread(self, rows: Lanes) -> Traced:
@@ -53,7 +53,7 @@ class ThreadBlock:
 
 @dataclasses.dataclass(frozen=True)
 class Call:
-    """`kernel(thread_block, inputs, outputs, *scratch)` gets a ref for each array."""
+    """A kernel to launch. `kernel(thread_block, inputs, outputs, *scratch)` gets a ref for each array."""
 
     name: str
     kernel: Callable[..., None]

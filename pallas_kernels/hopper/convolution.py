@@ -53,7 +53,7 @@ def launch(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher
 
 
 def as_it_runs(problem: Product, plan: Plan, device: Gpu) -> Product:
-    """Unfolded or not."""
+    """The product that the kernel runs: `problem`, or its unfolded form if that is cheaper."""
     return cast(Product, _cheapest(problem, plan.blueprint, device).problem)
 
 
@@ -75,7 +75,7 @@ def _cheapest(problem: Product, blueprint: Blueprint | None, device: Gpu) -> Pla
 
 
 def _unfolded(problem: Product) -> Product | None:
-    """The same weights and result, in the same order, from an `x` whose last window has one tap."""
+    """`problem` with the last axis's taps moved into the channels of `x`. `w` and `y` keep their order."""
     *others, last = problem.form.windows
     plain_window = Window(last.outputs, last.outputs, 1)
     if problem.slot == "x" or problem.is_quantized or last == plain_window:

@@ -44,7 +44,7 @@ def _takes(step: Step) -> bool:
 
 
 def apply(function: Epilogue, lanes: Lanes, arrays: Scalars) -> jax.Array:
-    """Step by step, since Mosaic lowers no custom derivative, and wants each constant laid out."""
+    """Evaluates `function` step by step: Mosaic lowers no custom derivative, and needs constants laid out."""
     values = {number: arrays[name].astype(dtype) for number, (name, dtype) in enumerate(function.arguments)}
 
     def read(source: Source) -> jax.Array:

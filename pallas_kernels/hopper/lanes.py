@@ -1,4 +1,4 @@
-"""Arrays spread over the threads of one warpgroup, and loads and stores at an address of each thread's own.
+"""Arrays distributed over the threads of one warpgroup, and loads and stores at each thread's own address.
 
 Pallas addresses memory by slices, with one start for the whole warpgroup. A window with padding, an
 unaligned row or a packed weight needs one address and one bounds check per thread, so `gather` and `scatter`
@@ -69,7 +69,7 @@ class Lanes:
         return self.full(int32(index), dtypes.INT32)
 
     def where(self, mask: jax.Array, chosen: ArrayLike, other: jax.Array) -> jax.Array:
-        """Mosaic gives a selection from a scalar the mask's signedness, so the scalar is spread first."""
+        """`lax.select`, with a scalar broadcast first, or Mosaic would give it the mask's signedness."""
         return lax.select(mask, self.full(chosen, other.dtype), other)
 
     def all(self, conditions: Iterable[Condition]) -> jax.Array:
@@ -89,7 +89,7 @@ class Lanes:
         self.store(ref, self.index(offsets), self.all([mask]), values.astype(widened(ref.dtype)), run)
 
     def load(self, ref: Ref, offsets: jax.Array, mask: jax.Array, run: int, repeat: int) -> jax.Array:
-        """The instructions of `gather`."""
+        """Emits the MLIR loads for `gather`."""
         dtype = widened(ref.dtype)
         signed = ref.dtype.kind == "i"
 
@@ -112,7 +112,7 @@ class Lanes:
         return load(ref, offsets, mask)
 
     def store(self, ref: Ref, offsets: jax.Array, mask: jax.Array, values: jax.Array, run: int) -> None:
-        """The instructions of `scatter`."""
+        """Emits the MLIR stores for `scatter`."""
 
         @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), self.layout, self.layout, self.layout))
         def store(

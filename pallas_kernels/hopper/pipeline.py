@@ -23,7 +23,7 @@ class Copy(NamedTuple):
     slots: Ref
 
     def entries(self, point: Mapping[str, Index], anything: Index) -> list[Entry]:
-        """Traced, since Pallas refuses a slice that it sees overhang, and a BlockSpec that it sees stay."""
+        """The box's indices, all traced: Pallas refuses a known overhang, or a BlockSpec that stays put."""
         zero = anything.zero if isinstance(anything, Traced) else 0
         return [
             (each[0] + zero, each[1]) if isinstance(each, tuple) else each + zero for each in self.box(point)
@@ -42,7 +42,7 @@ def run(
     filled: Ref,
     freed: Ref,
 ) -> None:
-    """Each consumer runs `consume`, which gives its accumulators to the loop of `body`.
+    """Runs the pipeline. Each consumer runs `consume`, which gives its accumulators to the loop of `body`.
 
     Every thread starts with `registers`. Step `i` finds its blocks in slot `i % slots`. The buffers are the
     caller's, since `wgmma` reads several blocks as one matrix, and since the next pipeline then loads while

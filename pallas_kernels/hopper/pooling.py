@@ -49,7 +49,7 @@ class _Schedule:
 
     @functools.cached_property
     def unrolled(self) -> list[int]:
-        """Whole axes from the innermost, or a piece of that one: the visits stay in row-major order."""
+        """Visits unrolled per axis: whole inner axes, or a piece of the last, to keep row-major order."""
         visits = self.problem.visits
         if visits[-1] > _MOST_UNROLLED:
             return [1] * (len(visits) - 1) + [_PIECE]
@@ -61,12 +61,12 @@ class _Schedule:
 
     @property
     def owners(self) -> tuple[int, ...]:
-        """The images, positions and vectors of the result."""
+        """The result's counts of images, positions and vectors. Each combination belongs to a thread."""
         return self.problem.images, *self.problem.positions, self.problem.channels // self.width
 
     @functools.cached_property
     def splits(self) -> int:
-        """A sum over few, large windows is split, and XLA adds the parts."""
+        """The parts that each window is split into. Only sums over few, large ones are; XLA adds them."""
         wanted = self.device.multiprocessors * speeds.BUSY_THREADS // math.prod(self.owners)
         splits = max(min(wanted, math.prod(self.steps) // _FEWEST_STEPS), 1)
         return splits if self.problem.kind in ("average", "sum") else 1
@@ -89,7 +89,7 @@ def launch(problem: Pool, plan: Plan, operands: Operands[jax.Array], launcher: L
 def run(
     name: str, problem: Pool, dtype: np.dtype, operands: Operands[jax.Array], launcher: Launcher
 ) -> Results:
-    """With a result of `dtype`."""
+    """Launches the pool's kernel, with a result of `dtype`."""
     schedule = _Schedule(problem, launcher.device)
     stored = dtype if schedule.splits == 1 else dtypes.accumulator(dtype)
     outputs = problem.results | {"result": Array((schedule.splits, *problem.result.shape), stored)}
@@ -198,7 +198,7 @@ class _Gather:
         return windows.tap(self.axes, self.reaches, visit)
 
     def _larger(self, state: Results, values: jax.Array, mask: jax.Array, visit: Visit) -> Results:
-        """The first maximum wins, or the last NaN. Padding never does, not even against -inf."""
+        """Updates the maximum. The first one wins, or the last NaN; padding never, even against -inf."""
         best, where = state["result"], self.lanes.where
         if not self.problem.keeps_taps:
             return {"result": where(mask, lax.max(best, values), best)}

@@ -7,7 +7,7 @@ from pallas_kernels import problems
 from pallas_kernels.planning.device import Gpu
 from pallas_kernels.problems import Problem
 
-TENSOR_MULTIPLY_ADDS = 2048  # Of 16-bit operands.
+TENSOR_MULTIPLY_ADDS = 2048  # With 16-bit operands.
 PLAIN_MULTIPLY_ADDS = 128
 SHARED_BYTES, L2_BYTES, MEMORY_BYTES = 128, 48, 14
 LAUNCH_CYCLES = 5000

@@ -29,7 +29,7 @@ class Traced:
 
     @property
     def zero(self) -> "Traced":
-        """One that depends on this index, where `0 * index` is a Python int."""
+        """A traced 0 that depends on this index, whereas `0 * index` folds to a Python int."""
         return Traced(lax.mul(self.array, int32(0)))
 
     def __add__(self, other: "Index") -> "Traced":
@@ -122,7 +122,7 @@ def extent(size: Index, start: Index, block: Index) -> Index:
 
 
 def ravel(coordinates: Sequence[Index], shape: Sequence[Index]) -> Index:
-    """Their row-major position."""
+    """The row-major position of `coordinates` in `shape`."""
     return sum(coordinate * _product(shape[axis + 1 :]) for axis, coordinate in enumerate(coordinates))
 
 
@@ -148,5 +148,5 @@ Indexer = tuple[Int32 | Slice | slice, ...]
 
 
 def indexer(*entries: Index | Slice | slice) -> Indexer:
-    """What a ref or an index map takes."""
+    """The entries, with each index as an int32, as a ref or an index map takes them."""
     return tuple(int32(entry) if isinstance(entry, int | Traced) else entry for entry in entries)

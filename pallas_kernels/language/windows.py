@@ -20,7 +20,7 @@ from pallas_kernels.problems.geometry import Adaptive, Window
 
 Table = TypeVar("Table")
 Visit = Sequence[Index]  # Which of its elements a position gathers, along each spatial axis.
-_SHORT_WINDOW = 16  # Its taps are few enough for a count that is known while compiling to pay.
+_SHORT_WINDOW = 16  # Up to this many taps, a count that is known while compiling pays.
 
 
 def readers(window: Window, position: Index) -> tuple[Index, Index, Index]:
@@ -75,7 +75,7 @@ class Reach:
 
 
 class Sliding(NamedTuple):
-    """A spatial axis of a pool whose windows are all alike. `window` has lost the sizes that follow it."""
+    """A pool's axis whose windows are all alike. `size` and `length` hold the sizes zeroed in `window`."""
 
     window: Window
     size: Index
@@ -115,13 +115,13 @@ class Sliding(NamedTuple):
         )
 
     def divisor(self, output: Index) -> Index:
-        """What an average divides by. That of nothing is 0."""
+        """What an average divides by. It is at least 1, so the average of no elements is 0."""
         if self.count_include_pad:
             return maximum(self._taps_before(self.window.high, self.start(output)), 1)
         return maximum(self.inputs(output).count, 1)
 
     def _taps_before(self, margin: int, start: Index) -> Index:
-        """Those before the end of so much padding after the input."""
+        """How many taps from `start` fall before the end of the input and `margin` of padding after it."""
         if self.overhang <= margin:
             return self.taps
         return minimum(steps(self.size + margin - start, self.window.dilation), self.taps)
@@ -173,7 +173,7 @@ Axis = Sliding | Tiled | Tabled
 
 
 def tables(window: Window | Adaptive, is_adjoint: bool = False) -> dict[str, np.ndarray]:
-    """What `Tabled` reads. A sliding window needs none."""
+    """The tables that `Tabled` reads for an adaptive axis. A sliding window needs none."""
     if isinstance(window, Window):
         return {}
     found = {"starts": window.starts(), "lengths": window.lengths()}
@@ -200,7 +200,7 @@ def axes(problem: Pool, sized: Callable[[int], Index] = int) -> list[Axis]:
 def with_tables(
     axes: Sequence[Axis], each_tables: Sequence[dict[str, Table]], read: Callable[[Table, Index], Index]
 ) -> list[Axis]:
-    """Given the `tables` of each axis, as a backend holds them."""
+    """`axes`, with each `Tabled` one reading its own `tables`, as a backend holds them, through `read`."""
 
     def filled(axis: Axis, own: dict[str, Table]) -> Axis:
         return Tabled(axis.taps, lambda name, index: read(own[name], index)) if own else axis
@@ -209,7 +209,7 @@ def with_tables(
 
 
 def reach(is_adjoint: bool, axis: Axis, position: Index) -> Reach:
-    """A forward pass gathers the inputs of an output, and an adjoint the outputs that read an input."""
+    """What `position` gathers: an output's inputs, or in an adjoint the outputs that read an input."""
     return axis.outputs(position) if is_adjoint else axis.inputs(position)
 
 

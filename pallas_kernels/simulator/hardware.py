@@ -64,7 +64,7 @@ def interpreted() -> Iterator[None]:
 
 @functools.cache
 def _roomy_cpu() -> Private:
-    """Each of a block's 8 warpgroups may wait on a thread of XLA's pool, which a few cores would not have."""
+    """A CPU device with 16 threads. Each of a block's 8 warpgroups may block one, even on a few cores."""
     with mock.patch.dict(os.environ, PJRT_NPROC="16"):
         return mosaic.new_cpu_client().devices()[0]
 
@@ -75,7 +75,7 @@ def _jitted(jaxpr: Private) -> Private:
 
 
 def _run_warpgroup(jaxpr: Private, *args: Private) -> None:
-    """The warpgroups of a kernel share one compilation."""
+    """Runs one warpgroup's jaxpr. The warpgroups of a kernel share one compilation."""
     with _compiling:
         args = jax.device_put(jax.tree.map(np.asarray, args), _roomy_cpu())
         compiled = _jitted(jaxpr).lower(*args).compile()
@@ -83,7 +83,7 @@ def _run_warpgroup(jaxpr: Private, *args: Private) -> None:
 
 
 def _call_back(*args: Private, callback: Private, result_avals: Private, **_: Private) -> Private:
-    """For speed alone: the arguments do not become JAX arrays."""
+    """Calls a callback without making JAX arrays of its arguments. This is only for speed."""
     results = callback(*(np.array(x) if np.ndim(x) else x.item() for x in args))
     return [np.asarray(result, aval.dtype) for result, aval in zip(results, result_avals, strict=True)]
 
@@ -185,7 +185,7 @@ def _raise_on_race(token: Private, original: Private = callbacks._clean_up_share
 def _interpret(
     self: Private, jaxpr: Private, token: Private, *args: Private, original: Private = _Interpreter.interpret
 ) -> Private:
-    """The interpreter skips `wgmma_wait` with no method to replace, so that is sent to `commit_smem`'s."""
+    """Sends `wgmma_wait` to `commit_smem`'s method: the interpreter skips it, with no method to replace."""
     primitives = jaxprs.gpu_primitives
     equations = [
         equation.replace(primitive=primitives.commit_smem_p)

@@ -22,7 +22,7 @@ QUICKLY = {"xla_backend_optimization_level": 0}
 
 
 def launcher(device: Gpu) -> Launcher:
-    """The GPU's own, except inside `plgpu.force_gpu_interpret_mode`."""
+    """The GPU's launcher, or the interpreter's inside `plgpu.force_gpu_interpret_mode`."""
     return _Interpreter(device) if mosaic.forced_interpreter() else Launcher(device)
 
 
@@ -41,7 +41,7 @@ class _Interpreter(Launcher):
         parameters = mosaic.forced_interpreter()
 
         def interpret(inputs: Inputs) -> dict[str, np.ndarray]:
-            """It runs on its own, since a lowering rule may not add the interpreter's ordered effects."""
+            """Runs the kernel in its own `jit`: a lowering rule may not add the interpreter's effects."""
             with _interpreting, plgpu.force_gpu_interpret_mode(parameters):  # type: ignore[attr-defined]
                 results = jax.tree.map(np.asarray, jax.jit(launch, compiler_options=QUICKLY)(inputs))
                 jax.effects_barrier()

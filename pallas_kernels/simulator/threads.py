@@ -44,7 +44,10 @@ def _read(run: int, repeat: int, array: np.ndarray, offsets: np.ndarray, mask: n
 def _written(
     run: int, array: np.ndarray, offsets: np.ndarray, mask: np.ndarray, values: np.ndarray
 ) -> np.ndarray:
-    """The interpreter sees no race between threads, but fills new memory with NaN or the largest integer."""
+    """`array` after a scatter. Raises if two threads store to one element.
+
+    The interpreter sees no such race, but it fills new memory with NaN or the largest integer.
+    """
     places, wanted = _places(run, 1, array.size, offsets, mask)
     flat = np.asarray(array).flatten()
     old = flat[places]

@@ -20,14 +20,14 @@ def user_directory(variable: str, default: str) -> pathlib.Path:
 
 
 def write_atomically(path: pathlib.Path, content: bytes) -> None:
-    """Only its owner can read the file."""
+    """Writes a file whole or not at all. Only its owner can read it."""
     with _replacement(path, _PRIVATE) as draft:
         draft.write_bytes(content)
 
 
 @contextlib.contextmanager
 def rewriting(path: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Where to write a user's file, which is then on disk whole or as it was.
+    """Yields a draft that then replaces a user's file, so that the file is on disk whole or as it was.
 
     An existing file keeps its access, and a new one follows the umask.
     """
@@ -48,7 +48,7 @@ def rewriting(path: pathlib.Path) -> Iterator[pathlib.Path]:
 
 @contextlib.contextmanager
 def editing(path: pathlib.Path) -> Iterator[None]:
-    """Keeps other editors of `path` waiting. Raises `OSError` if it is not a file that may be changed."""
+    """Locks `path` against other editors. Raises `OSError` if it is not a file that may be changed."""
     _require_writable(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     lock = path.with_name(f"{path.name}.lock")
@@ -70,7 +70,7 @@ def editing(path: pathlib.Path) -> Iterator[None]:
 
 
 def _require_writable(path: pathlib.Path) -> None:
-    """Renaming over a file asks only the folder, so it would replace a read-only file, or /dev/null."""
+    """Raises if `path` is read-only or special, like /dev/null. A rename would replace it regardless."""
     try:
         mode = path.stat().st_mode
     except FileNotFoundError:
@@ -82,7 +82,7 @@ def _require_writable(path: pathlib.Path) -> None:
 
 
 def _copy_access(source: pathlib.Path, target: pathlib.Path) -> None:
-    """The group, the mode with any ACL, and the owner, each where this user and file system permit it."""
+    """Copies the group, the mode with any ACL, and the owner, where this user and file system permit."""
     status = source.stat()
     with contextlib.suppress(OSError):
         os.chown(target, -1, status.st_gid)

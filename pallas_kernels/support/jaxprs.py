@@ -15,7 +15,7 @@ Atom = core.Var | core.Literal
 Equation = core.JaxprEqn
 Jaxpr = core.Jaxpr | core.ClosedJaxpr
 
-CHOICE = "cubek_or_lax"  # It runs its jaxpr wherever kernels take the work.
+CHOICE = "cubek_or_lax"  # The primitive that runs its jaxpr where kernels take the work, else lax's op.
 # The primitives that run one jaxpr, once, on their own operands.
 PLAIN_CALLS = frozenset({"jit", "closed_call", "eval_jaxpr", CHOICE})
 CUSTOM_DERIVATIVE_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -62,7 +62,7 @@ def avals(atoms: Iterable[Atom]) -> list[Aval]:
 
 
 def shapes(atoms: Iterable[Atom]) -> list[tuple[int, ...]]:
-    """A token counts as a scalar."""
+    """The shape of each atom. A token counts as a scalar."""
     return [getattr(atom.aval, "shape", ()) for atom in atoms]
 
 
@@ -78,5 +78,5 @@ def scan_operands(equation: Equation) -> tuple[int, int]:
 
 
 def scopes(equation: Equation) -> list[str]:
-    """The `jax.named_scope`s round it, without the transformations that it went through."""
+    """The `jax.named_scope`s round an equation, without the transformations that it went through."""
     return [entry.name for entry in equation.source_info.name_stack.stack if type(entry).__name__ == "Scope"]

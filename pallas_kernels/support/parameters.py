@@ -53,7 +53,7 @@ _KNOWN = {
     "while": "cond_jaxpr cond_nconsts body_jaxpr body_nconsts",
 }
 _NAMES = {primitive: frozenset(names.split()) for primitive, names in _KNOWN.items()}
-# These ask for nothing while they are None.
+# The parameters that a rule may ignore while they are None.
 _REQUESTS = ("accuracy", "reduction_order")
 
 
@@ -66,6 +66,9 @@ def unknown(primitive: str, parameters: Mapping[str, object]) -> str | None:
 
 
 def _is_met(primitive: str, name: str, value: object) -> bool:
-    """Our `exp` is within about a last place. From jax 0.12 the derivative of `erf` asks for such a one."""
+    """Whether an unlisted parameter asks only for what our rules give anyway.
+
+    Our `exp` is within about a last place. From jax 0.12 the derivative of `erf` asks for such a one.
+    """
     is_best_exp = (primitive, name) == ("exp", "accuracy") and value is lax.AccuracyMode.HIGHEST
     return is_best_exp or (name in _REQUESTS and value is None)

@@ -20,7 +20,7 @@ class Source:
         self._digest = hashlib.sha256(b"\0".join(map(pathlib.Path.read_bytes, self._paths))).hexdigest()
 
     def digest(self) -> str | None:
-        """None once a file has changed: modules load on first use, so the process may mix two versions."""
+        """The files' hash, or None once one has changed: modules load lazily, so two versions may mix."""
         with contextlib.suppress(OSError):
             if self._paths and self._read_stamps() == self._stamps:
                 return self._digest

@@ -11,7 +11,7 @@ TESTED = {"jax": ((0, 10, 2), (0, 13)), "llvmlite": ((0, 50), (0, 51))}
 
 @contextlib.contextmanager
 def relying_on(library: str, version: str) -> Iterator[None]:
-    """Goes round private imports. An untested version gets a warning if they work, and an error if not."""
+    """Guards private imports. An untested version gets a warning if they work, and an error if not."""
     first, end = TESTED[library]
     wanted = f"{library}>={'.'.join(map(str, first))},<{'.'.join(map(str, end))}"
     advice = f"pip install '{wanted}', or look for a newer cubek-jax"

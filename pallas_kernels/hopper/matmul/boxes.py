@@ -28,9 +28,9 @@ MOST_DIMS, LONGEST = 5, 256
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """`length` elements: boxes of `atom`, stacked along `axes[grows]`, outside of which the atom is flat.
+    """A block's M, N or K: `length` elements, as boxes of `atom` stacked along `axes[grows]`.
 
-    One `wgmma` takes a `tile` of them.
+    The atom has extent 1 along the axes outside that one. One `wgmma` takes a `tile` of the elements.
     """
 
     axes: tuple[str, ...]
@@ -69,14 +69,14 @@ class Side:
         }
 
     def origin(self, numbers: Sequence[Index]) -> dict[str, Index]:
-        """That of the block with these numbers along the axes."""
+        """The first element of the block that has these numbers along the axes."""
         return {
             axis: number * extent
             for number, (axis, extent) in zip(numbers, self.extents().items(), strict=True)
         }
 
     def moves(self, element: Index) -> dict[str, Index]:
-        """From the origin of a block to its `element`, along each axis."""
+        """The offset along each axis from the origin of a block to its `element`."""
         return dict(zip(self.axes, unravel(element, list(self.extents().values())), strict=True))
 
     def moved(self, point: Point, element: Index) -> Point:
@@ -85,7 +85,7 @@ class Side:
 
 @functools.lru_cache(maxsize=256)
 def sides(axes: tuple[str, ...], sizes: tuple[int, ...], atom: int, length: int, tile: int) -> list[Side]:
-    """The boxes of powers of two: those that need the fewest blocks first, then the widest inner axes."""
+    """The sides whose atoms are powers of two: the fewest blocks first, then the widest inner axes."""
 
     def atoms(rest: Sequence[int], volume: int) -> Iterator[tuple[int, ...]]:
         if not rest:
@@ -115,7 +115,7 @@ class _Span(NamedTuple):
         return self.extent == 1 and not self.overhangs
 
     def loses_its_check(self, tile: int = 1) -> bool:
-        """Mosaic drops a dimension of one element or tile from the descriptor, and its bounds check too."""
+        """Whether it overhangs unchecked: Mosaic drops a dimension of one element or tile, check and all."""
         return self.overhangs and self.dim.size == self.extent == tile
 
     def is_tiled_by(self, tile: int) -> bool:
@@ -169,7 +169,7 @@ class Arrangement:
     def of(
         source: View, dtype: np.dtype, extents: Mapping[str, int], padded: Mapping[str, int]
     ) -> "Arrangement | None":
-        """For a box of `extents`, whose last axis must be adjacent. None if that axis is a window's."""
+        """Arranges `source` for a box of `extents`, last axis contiguous. None if that is a window's."""
         *others, last = extents
         factors = [
             {axis: factor for axis, factor in dim.terms if extents.get(axis, 1) > 1} for dim in source.dims
@@ -200,7 +200,7 @@ class Arrangement:
         return Arrangement(source, tuple(order), View(source.name, tuple(map(grown, order)), dtype))
 
     def in_whole_tiles(self, tiling: tuple[int, int]) -> "Arrangement":
-        """A matrix that XLA copies anyway is padded further, so that Pallas' tiled copy takes it."""
+        """Pads a matrix that XLA copies anyway to whole tiles, so that Pallas' tiled copy takes it."""
         outer, pairs = self.view.dims[:-2], list(zip(self.view.dims[-2:], tiling, strict=False))
         if not (self.copied_bytes and len(pairs) == 2 and all(dim.size > tile for dim, tile in pairs)):
             return self
@@ -209,7 +209,7 @@ class Arrangement:
 
     @property
     def copied_bytes(self) -> int:
-        """What XLA reads and writes for it."""
+        """The bytes that XLA reads and writes to arrange the array."""
         if self.view == self.source and self.view.dtype != np.float32:
             return 0
         return sum(
@@ -218,7 +218,7 @@ class Arrangement:
         )
 
     def apply(self, array: jax.Array) -> jax.Array:
-        """Tensor cores cut an f32 short to tf32, which would bias every sum. So it is rounded here."""
+        """Transposes and pads `array`, and rounds f32 to tf32: tensor cores truncate, biasing each sum."""
         array = array.reshape([dim.size for dim in self.source.dims]).transpose(self.order)
         array = (
             lax.reduce_precision(array, 8, 10) if array.dtype == np.float32 else array.astype(self.view.dtype)

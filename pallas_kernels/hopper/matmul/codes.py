@@ -27,14 +27,14 @@ from pallas_kernels.problems import Quantized
 from pallas_kernels.problems.contraction import Dims, View
 from pallas_kernels.problems.geometry import cdiv, round_up
 
-_SHARED_ALIGNMENT = 128  # Of what TMA writes.
+_SHARED_ALIGNMENT = 128  # In bytes, for whatever TMA writes.
 _FEWEST_ROWS = 32  # Each of four warps stores a tile of 8.
-_ELEMENTS_AT_ONCE = 16  # Of one thread, which also holds its sums.
-_TF32_PLACE = 1 << 13  # Its last, in the bits of an f32.
+_ELEMENTS_AT_ONCE = 16  # The most that a thread unpacks at once, since it also holds its sums.
+_TF32_PLACE = 1 << 13  # The last place of a tf32, in the bits of an f32.
 
 
 class _Cover(NamedTuple):
-    """The box of the codes, or of the scales, that holds one tile's, at most `skews` from its start."""
+    """The TMA box that covers one tile's codes, or scales. The tile starts at most `skews` into it."""
 
     dims: Dims
     dtype: np.dtype
@@ -61,7 +61,7 @@ class _Cover(NamedTuple):
         return [*outer, last // self.unit * self.unit]
 
     def places(self, corner: Point, moves: Point) -> list[Index]:
-        """From the start of the box along each dimension, in elements of the operand."""
+        """The offsets of `moves` from the start of the box, by dimension, in elements of the operand."""
         return [
             moves.get(dim.axis, 0) + (skew and operands.index(dim, corner) - start * dim.per)
             for dim, skew, start in zip(self.dims, self.skews, self.starts(corner), strict=True)
@@ -74,7 +74,7 @@ class _Cover(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Codes:
-    """`own` is the side that is not summed. A warpgroup unpacks `length` of it, as a matrix of `dtype`."""
+    """A quantized stage. Each warpgroup unpacks `length` of `own`, the side not summed, into `dtype`."""
 
     view: View
     dtypes: tuple[np.dtype, np.dtype]  # Those of the codes and of the scales.
@@ -108,7 +108,7 @@ class Codes:
 
     @property
     def slot_bytes(self) -> list[int]:
-        """Those of one slot, in the buffer of the codes and in that of the scales."""
+        """The bytes of one slot, in the buffer of the codes and in that of the scales."""
         return [len(self._tiles) * math.prod(cover.shape) * cover.dtype.itemsize for cover in self.covers]
 
     @property
@@ -189,7 +189,7 @@ class Codes:
 
 
 def _as(values: jax.Array, dtype: np.dtype, lanes: Lanes) -> jax.Array:
-    """Tensor cores would cut an f32 short, so it is rounded to tf32 here."""
+    """Casts `values` to `dtype`. An f32 is rounded to tf32, since tensor cores would truncate it."""
     if values.dtype != np.float32:
         return values if values.dtype == dtype else values.astype(np.float32).astype(dtype)
     bits = lax.bitcast_convert_type(values, np.int32) + np.int32(_TF32_PLACE // 2)

@@ -25,8 +25,8 @@ from pallas_kernels.planning.device import Gpu
 from pallas_kernels.problems import Product
 from pallas_kernels.problems.geometry import cdiv, round_up
 
-_BARRIERS = 100  # Those of one step.
-_ISSUING = 64  # Of one TMA copy, whose coordinates a single thread works out.
+_BARRIERS = 100  # The cycles of one step's barriers.
+_ISSUING = 64  # The cycles to issue one TMA copy, whose coordinates a single thread works out.
 _UNPACKED = 16  # The elements that the threads unpack in a cycle, at eight instructions each.
 # 128 sums a thread leave room for an epilogue.
 _MOST_SUMS = 128 * WARPGROUP
@@ -68,7 +68,7 @@ def _candidates(problem: Product, device: Gpu) -> Iterator[tuple[float, Blueprin
 
 
 def cycles(tiling: Tiling, splits: int) -> float:
-    """With K cut into `splits`, whatever the tiling's own blueprint says."""
+    """The estimated cycles with K cut into `splits`, whatever the tiling's own blueprint says."""
     block, problem, multiprocessors = tiling.blueprint.block, tiling.problem, tiling.device.multiprocessors
     stored = problem.accumulator if splits > 1 else problem.result.dtype
     storing = block.m * block.n * stored.itemsize / speeds.L2_BYTES
@@ -83,7 +83,7 @@ def cycles(tiling: Tiling, splits: int) -> float:
 
 
 def _step(tiling: Tiling) -> float:
-    """One stage along K takes as long as its slowest part, if there are warpgroups to overlap the others."""
+    """The cycles of one stage along K: its slowest part's, if there are warpgroups to overlap the others."""
     block, itemsize = tiling.blueprint.block, tiling.dtype.itemsize
     multiplying = block.m * block.n * block.k * itemsize / 2 / speeds.TENSOR_MULTIPLY_ADDS
     calls = block.m // WGMMA_ROWS * (block.n // tiling.piece.n)

@@ -50,14 +50,14 @@ class Ending:
 
     @property
     def dtypes(self) -> dict[str, np.dtype]:
-        """Those of the kernel's outputs."""
+        """The dtypes of the kernel's outputs, by name."""
         if self.left_to_xla:
             return {"result": self.problem.accumulator if self.splits > 1 else self.problem.finishing}
         return {output.name: output.dtype for output in self.problem.outputs}
 
     @property
     def adds_bias(self) -> bool:
-        """Whether the kernel does."""
+        """Whether the kernel adds a bias. With a split K, XLA adds it afterwards."""
         return self.problem.bias is not None and self.splits == 1
 
     def bias(self, lanes: Lanes, inputs: Refs, point: Point, extents: Mapping[str, int]) -> jax.Array:

@@ -68,7 +68,7 @@ def load(
 
 
 def dequantized(quantization: Quantization, column: Index, codes: jax.Array, scales: jax.Array) -> jax.Array:
-    """Elements, from their columns, the bytes that hold them and their scales."""
+    """Dequantizes elements, given their columns, the bytes that hold their codes, and their scales."""
     field = int32(column) & np.int32(quantization.per_byte - 1) if quantization.per_byte > 1 else np.int32(0)
     top = codes << np.int32(32 - quantization.bits) - field * np.int32(quantization.bits)
     return quantization.scaled(quantization.decode(top), scales)

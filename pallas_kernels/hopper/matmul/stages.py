@@ -24,18 +24,18 @@ from pallas_kernels.language.indices import Index, Ref
 from pallas_kernels.support.compat import mosaic
 
 SWIZZLES = (128, 64, 32)
-TILE_ROWS = 8  # Those of a swizzle's pattern.
+TILE_ROWS = 8  # The rows of a swizzle's pattern.
 Range = tuple[Index, int]  # A start and a size.
 T = TypeVar("T")
 
 
 def as_stored(k_major: bool, own: T, summed: T) -> tuple[T, T]:
-    """What belongs to the rows and to the columns of a stage, or from those back again."""
+    """Orders `(own, summed)` as a stage's `(rows, columns)`. It is its own inverse."""
     return (own, summed) if k_major else (summed, own)
 
 
 def tiled(shape: tuple[int, ...], dtype: np.dtype, swizzle: int) -> object:
-    """Matrices as `wgmma` reads them."""
+    """A buffer of matrices in shared memory, tiled and swizzled as `wgmma` reads them."""
     transforms = (
         plgpu.TilingTransform((TILE_ROWS, swizzle // dtype.itemsize)),
         plgpu.SwizzleTransform(swizzle),
@@ -70,7 +70,7 @@ class Stage:
         padded: Mapping[str, int],
         height: int | None,
     ) -> "Stage | None":
-        """With the best copy that TMA has for it, if it has any. `height` limits the rows of a copy."""
+        """The stage with the best TMA copy, or None if there is none. `height` limits a copy's rows."""
         view, last, extents = array.view, columns.axes[-1], columns.extents()
         if extents[last] % (panel := swizzle // view.dtype.itemsize):
             return None
@@ -96,12 +96,12 @@ class Stage:
 
     @property
     def slot_bytes(self) -> list[int]:
-        """Those of one slot, in its only buffer."""
+        """The bytes of one slot, in the stage's only buffer."""
         return [self.nbytes]
 
     @property
     def count(self) -> int:
-        """That of the copies."""
+        """The number of TMA copies that fill one slot."""
         return self.rows.length * self.columns.length // math.prod(self.box.shape)
 
     def arranged(self, array: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ from pallas_kernels.problems.geometry import cdiv
 # about 8 x 16 and share their operands in L2.
 _BAND = 8
 
-Corner = tuple[int, int]  # Of one `wgmma`'s sums, within a warpgroup's.
+Corner = tuple[int, int]  # Where one `wgmma`'s sums start, within a warpgroup's.
 
 
 class _Shared(NamedTuple):
@@ -53,7 +53,7 @@ class _Shared(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Block:
-    """One block of the result, at `origin`. Its sum has `counts` steps along each axis, and it takes some."""
+    """One block of the result. Its sum has `counts` steps by axis, of which it runs `steps` from `first`."""
 
     tiling: Tiling
     origin: Point
@@ -159,12 +159,12 @@ def _multiply(
     starts: tuple[Index, Index],
     accumulators: Mapping[Corner, Ref],
 ) -> None:
-    """One step. On return no `wgmma` is in flight, so only another consumer keeps the tensor cores busy."""
+    """Runs one step of K. It awaits every `wgmma`, so only another consumer keeps the tensor cores busy."""
     blueprint, tile, piece = tiling.blueprint, tiling.blueprint.tile, tiling.piece
     in_registers = tiling.is_left_in_registers
 
     def operand(i: int, own: Range, summed: Range) -> Ref:
-        """As `[own, summed]` on the left, and the other way round on the right."""
+        """A ref to part of factor `i`: `[own, summed]` for the left one, `[summed, own]` for the right."""
         stage, k_major = tiling.stages[i], tiling.k_major[i]
         if isinstance(stage, Codes):
             within = as_stored(k_major, own, (summed[0] % tile.k, summed[1]))
@@ -211,7 +211,7 @@ def _store(
     origin: Point,
     tiles: Sequence[tuple[Index, Index, jax.Array]],
 ) -> None:
-    """Finishes slabs of 64 rows into two buffers in turn, so that one fills while the other leaves."""
+    """Finishes and stores slabs of 64 rows, through two buffers, so one fills while TMA drains the other."""
     first, ending, warpgroup = tiling.results["result"], tiling.ending, threads.warpgroup
     width, padded = first.panel, tiling.padded(tiling.m, tiling.n)
     lanes = threads.lanes((WGMMA_ROWS, width), plgpu.Layout.WGMMA)

@@ -76,7 +76,7 @@ def matrices(problem: Product, pads_sum: bool = False) -> Contraction:
 
 @dataclasses.dataclass(frozen=True)
 class Tiling:
-    """Where no box of the sum's own axes suits TMA, it `pads_sum` with one more, of a single element."""
+    """A blueprint laid over a product. `pads_sum` adds a K axis of size 1, where no other box suits TMA."""
 
     problem: Product
     blueprint: Blueprint
@@ -107,7 +107,7 @@ class Tiling:
 
     @functools.cached_property
     def swizzles(self) -> tuple[int, int]:
-        """`wgmma` reads two stages with one swizzle, so one that is not given follows the other."""
+        """The left and right swizzles. An unset one follows the other, as `wgmma` reads both with one."""
         blueprint = self.blueprint
         width = blueprint.tile.k if self.k_major[1] else math.gcd(blueprint.tile.k, blueprint.tile.n)
         fitting = [swizzle for swizzle in SWIZZLES if width * self.dtype.itemsize % swizzle == 0]
@@ -136,7 +136,10 @@ class Tiling:
 
     @functools.cached_property
     def k(self) -> Side:
-        """A phase has its own number of taps, so a block holds one. M is judged by its last axis alone."""
+        """The best box along K, judged by M's last axis alone.
+
+        Each stride phase has its own number of taps, so a block holds one tap.
+        """
         axes, tile, length = self.contraction, self.blueprint.tile.k, 1 if self.k_major[0] else WGMMA_ROWS
         m = Side(axes.m[-1:], (axes.sizes[axes.m[-1]],), (1,), 0, length, length)
 
@@ -178,7 +181,7 @@ class Tiling:
 
     @property
     def _is_left_in_tiles(self) -> bool:
-        """`wgmma` takes 64 rows of the left operand as one matrix, and two panels are not one."""
+        """Whether the left stage is copied by tiles: `wgmma` needs 64 rows as one matrix, not two panels."""
         return not self.k_major[0] and self.swizzles[0] < WGMMA_ROWS * self.dtype.itemsize
 
     def _penalty(self, i: int, own: Side, k: Side) -> float:
@@ -214,7 +217,7 @@ class Tiling:
 
     @property
     def copied_bytes(self) -> int:
-        """What XLA moves before the kernel."""
+        """The bytes that XLA moves to arrange the operands, before the kernel."""
         return sum(stage.array.copied_bytes for stage in self.stages if isinstance(stage, Stage))
 
     @property
@@ -230,12 +233,12 @@ class Tiling:
 
     @property
     def is_left_in_registers(self) -> bool:
-        """`wgmma` reads two stages with one swizzle only."""
+        """Whether the left operand goes through registers, as `wgmma` cannot read two different swizzles."""
         return self.swizzles[0] != self.swizzles[1]
 
     @functools.cached_property
     def stored(self) -> tuple[Dim, ...]:
-        """The kernel's output. TMA needs whole vectors and strides, so it may be larger than the result."""
+        """The output's dimensions. TMA needs whole vectors and strides, so they may exceed the result's."""
         unit = VECTOR_BYTES // min(dtype.itemsize for dtype in self.ending.dtypes.values())
         *outer, last = self.contraction.out.dims
         dims = [dataclasses.replace(dim, size=round_up(dim.size, dim.slack + 1)) for dim in outer]
@@ -253,7 +256,7 @@ class Tiling:
 
     @functools.cached_property
     def results(self) -> dict[str, Stage]:
-        """The slabs of 64 rows through which each output leaves."""
+        """For each output, the slab of 64 rows in shared memory through which it is stored."""
         widest = SWIZZLES[0] // max(dtype.itemsize for dtype in self.ending.dtypes.values())
         return {
             name: slab for name, slab in self._results(self.m, math.gcd(self.piece.n, widest)).items() if slab
@@ -265,24 +268,24 @@ class Tiling:
 
     @property
     def registers(self) -> int:
-        """Those with which each thread starts."""
+        """The number of registers with which each thread starts."""
         return _grantable(self.device.registers // WARPGROUP // (self.consumers + 1))
 
     @property
     def grid(self) -> tuple[int, ...]:
-        """Splits, the axes of the batch, blocks along M, and blocks along N in every phase."""
+        """The grid: splits, the axes of the batch, blocks along M, and blocks along N in every phase."""
         batch = [self.contraction.sizes[axis] for axis in self.contraction.batch]
         phases = math.prod(window.stride for window in self.contraction.phases.values())
         return self.blueprint.split_k, *batch, self.m.blocks, self.n.blocks * phases
 
     @property
     def unpacked_bytes(self) -> list[int]:
-        """Those of each matrix that one consumer unpacks codes into."""
+        """The bytes of each matrix that one consumer unpacks codes into."""
         shapes = (stage.unpacked_shape for stage in self.stages if isinstance(stage, Codes))
         return [math.prod(shape) * self.dtype.itemsize for shape in shapes]
 
     def shared_bytes(self, slots: int) -> int:
-        """What the kernel asks for: the rings, the consumers' own matrices, and two barriers to a slot."""
+        """The kernel's shared memory: the rings, the consumers' own matrices, and two barriers to a slot."""
         rings = [slots * nbytes for stage in self.stages for nbytes in stage.slot_bytes]
         own = [*self.unpacked_bytes, *(2 * stage.nbytes for stage in self.results.values())]
         buffers = [*rings, *(self.consumers * nbytes for nbytes in own)]
@@ -290,7 +293,7 @@ class Tiling:
 
     @functools.cached_property
     def slots(self) -> int:
-        """What is unpacked from codes is a second stage, if the ring has room for only one."""
+        """The most slots that fit: at least two, or one for codes, whose unpacked copy is a second stage."""
         counts = range(1 if self.problem.is_quantized else 2, _MOST_SLOTS + 1)
         fitting = [slots for slots in counts if self.shared_bytes(slots) <= self.device.shared_bytes]
         require(
@@ -343,7 +346,7 @@ def _unsuited(problem: Product) -> str | None:
 
 
 def wants_tensor_cores(problem: Product, blueprint: Blueprint | None) -> bool:
-    """A blueprint whose tile has one row asks for the unit routine, and any other for tensor cores."""
+    """Whether to use tensor cores. A blueprint asks for them unless its tile has one row, as unit's has."""
     if blueprint:
         return blueprint.tile.m != 1
     axes, groups = matrices(problem), problem.form.groups

@@ -161,7 +161,7 @@ def _multiply(
     moves: list[Move],
     sums: list[jax.Array],
 ) -> list[jax.Array]:
-    """One step of the sum. Past its end nothing is multiplied, since zero times an infinity is not zero."""
+    """Adds one step of the sum. Past its end nothing is multiplied, as zero times infinity is not zero."""
     axes, inner = schedule.contraction, schedule.contraction.k[-1]
     limits = {axis: axes.sizes[axis] for axis in axes.k if schedule.extents[axis] > axes.sizes[axis]} | taps
     wanted = [is_wanted, *(point[axis] < limit for axis, limit in limits.items() if axis != inner)]

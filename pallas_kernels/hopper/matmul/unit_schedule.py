@@ -18,7 +18,7 @@ from pallas_kernels.problems import Product
 from pallas_kernels.problems.contraction import Contraction, contract
 from pallas_kernels.problems.geometry import cdiv
 
-# Of a thread's 255 registers, the rest hold operands and addresses.
+# The most sums that a thread holds. The rest of its 255 registers hold operands and addresses.
 _MOST_SUMS = 128
 # A thread holds a whole axis up to the size of a usual window, and otherwise a few of its elements.
 _WHOLE_AXIS, _PART_OF_AXIS = 7, 4
@@ -60,7 +60,7 @@ class Schedule:
 
     @functools.cached_property
     def row_axes(self) -> list[str]:
-        """The threads are laid out in rows and columns. These of the result's axes are the rows."""
+        """The result's axes that make the rows, where the threads are laid out in rows and columns."""
         out, rows = self.contraction.out.axes, self.contraction.m
         return out[: out.index(rows[-1]) + 1] if rows else out[:-1]
 
@@ -83,7 +83,7 @@ class Schedule:
 
     @property
     def threads(self) -> tuple[int, int, int, int]:
-        """The stages down and across, and the threads of one down and across."""
+        """The grid of threads: the stages down and across, and one stage's threads down and across."""
         stage = self.blueprint.stage
         return cdiv(math.prod(self.rows), stage.m), cdiv(math.prod(self.columns), stage.n), stage.m, stage.n
 

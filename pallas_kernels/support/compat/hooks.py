@@ -30,7 +30,7 @@ def precede_jit_lowering(rule: Callable[..., Sequence[ir.Value] | None]) -> None
 
 
 def intercept_jit_calls(rule: Callable[[Trace, Any, Callable[[Any], object]], object]) -> None:
-    """`rule(trace, parameters, run)` stands for `run(parameters)` in each call that leaves `jit`'s fast path.
+    """Calls `rule(trace, parameters, run)` for `run(parameters)` in each call that leaves `jit`'s fast path.
 
     If `run` finds no trace current, the next call like this one takes the fast path to what it compiled.
     """
@@ -46,5 +46,8 @@ def intercept_jit_calls(rule: Callable[[Trace, Any, Callable[[Any], object]], ob
 
 
 def is_asked_by_matmul_operator() -> bool:
-    """For a `__jax_array__` property. JAX's `x @ y` converts a `y` that has one, and defers to others."""
+    """Whether JAX's `x @ y` is what reads a `__jax_array__` property.
+
+    It converts a `y` that has one, and defers to any other.
+    """
     return sys._getframe(2).f_code is array_methods._operator_matmul.__code__

@@ -18,13 +18,13 @@ def is_for_export(lowering: mlir.LoweringRuleContext) -> bool:
 
 
 def is_only_for_cpu(lowering: mlir.LoweringRuleContext) -> bool:
-    """And for this process."""
+    """Whether the program is lowered for the CPU alone, and for this process rather than for export."""
     platforms = lowering.platforms or lowering.module_context.platforms
     return tuple(platforms) == ("cpu",) and not is_for_export(lowering)
 
 
 def is_partitioned(lowering: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA or a `shard_map` spreads it over devices."""
+    """Whether XLA or a `shard_map` partitions the program over devices."""
     context = lowering.module_context.axis_context
     return not isinstance(context, sharding_impls.ShardingContext) or context.num_devices > 1
 

@@ -36,7 +36,7 @@ mlir.register_lowering(_forget_mesh, lambda _, x: [x])
 
 
 def call_without_mesh(function: Callable[..., list[jax.Array]], *tracers: jax.Array) -> list[jax.Array]:
-    """For a `custom_partitioning` shard, whose types pick up any mesh that is set while XLA compiles."""
+    """Calls a `custom_partitioning` shard with no mesh. Its types pick up any set while XLA compiles."""
     with without_mesh():
         return function(*map(_forget_mesh.bind, tracers))
 

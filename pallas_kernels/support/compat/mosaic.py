@@ -56,7 +56,7 @@ def pipeline_allocations(buffers: Sequence[object], filled: object, freed: objec
 
 
 def new_cpu_client() -> Any:
-    """One with its own pool of threads."""
+    """A new CPU client, with its own pool of threads."""
     return xla_client.make_cpu_client()
 
 

@@ -25,7 +25,7 @@ with versions.relying_on("jax", jax.__version__):
 
 
 def hide_frames(path: str) -> None:
-    """For code that stands between a user's line and JAX's, so that messages still name the user's."""
+    """Hides `path` from tracebacks and source locations, so that messages still name the user's line."""
     source_info_util.register_exclusion(path)
     traceback_util.register_exclusion(path)
 

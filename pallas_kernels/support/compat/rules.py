@@ -44,7 +44,7 @@ class Checks:
 
 
 def register_checkify_rule(primitive: core.Primitive, rule: Callable[..., object]) -> None:
-    """`rule` takes `Checks`, the operands and the parameters, and gives the results."""
+    """Registers a checkify rule, which takes `Checks`, the operands and the parameters, and gives results."""
     first = 3 if hasattr(checkify, "CheckifyContext") else 2
 
     def adapted(*arguments: Any, **params: object) -> tuple[checkify.Error, object]:
