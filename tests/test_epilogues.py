@@ -12,7 +12,7 @@ from jax._src.interpreters import batching
 
 import cubek_jax as ck
 from pallas_kernels.native import translate
-from pallas_kernels.problems.epilogue import PRIMITIVES
+from pallas_kernels.problems.formula import PRIMITIVES
 from tests.checks import random
 from tests.native.kernels import like, run
 

@@ -145,7 +145,7 @@ def _slope(function: Epilogue) -> Epilogue | None:
     if not (dtypes.is_float(arguments["sums"]) and dtypes.is_float(function.dtype)):
         return None
     pullback, pushforward = _pullback(function), _pushforward(function, ("sums",), "'")
-    forward_steps = {step.name for step in pushforward.program.steps}
+    forward_steps = {step.operation.name for step in pushforward.formula.steps}
     has_custom_vjp = "custom_lin" in forward_steps
     if has_custom_vjp and not pullback.is_linear_in("cotangent"):
         return None

@@ -17,7 +17,7 @@ from cubek_jax.tools.summary import Work, summary
 from pallas_kernels import problems
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Array, Fused, Problem, Product, leaves
-from pallas_kernels.problems.epilogue import IDENTITIES, PRIMITIVES
+from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Atom, Aval, Equation, Jaxpr

@@ -18,8 +18,10 @@ from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Gpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Elementwise, Operands, Results, dtypes
-from pallas_kernels.problems.epilogue import IDENTITIES, Constant, Epilogue, Scalars, Source, Step
+from pallas_kernels.problems.epilogue import Epilogue, Scalars
+from pallas_kernels.problems.formula import Operation
 from pallas_kernels.problems.geometry import cdiv
+from pallas_kernels.support import jaxprs
 
 
 def lacking(function: Epilogue | None, dtype: np.dtype, result: np.dtype) -> str | None:
@@ -30,33 +32,30 @@ def lacking(function: Epilogue | None, dtype: np.dtype, result: np.dtype) -> str
     return "convert_element_type" if is_truncated else None
 
 
-def _takes(step: Step) -> bool:
-    first, last = step.dtypes[0], step.dtypes[-1]
-    if not set(step.dtypes) <= {dtypes.FLOAT32, dtypes.INT32, dtypes.BOOL}:
+def _takes(equation: jaxprs.Equation) -> bool:
+    first, *_, last = own = jaxprs.dtypes(equation)
+    if not set(own) <= {dtypes.FLOAT32, dtypes.INT32, dtypes.BOOL}:
         return False
     conditions = {
         "convert_element_type": last in (first, dtypes.FLOAT32),
         "select_n": first == dtypes.BOOL,
-        "integer_pow": step.equation.params.get("y", 0) > 1,
+        "integer_pow": equation.params.get("y", 0) > 1,
         "div": first == dtypes.FLOAT32,  # XLA defines an integer division by zero, and LLVM does not.
     }
-    return conditions.get(step.name, True)
+    return conditions.get(equation.primitive.name, True)
 
 
 def apply(function: Epilogue, lanes: Lanes, arrays: Scalars) -> jax.Array:
-    """Evaluates `function` step by step: Mosaic lowers no custom derivative, and needs constants laid out."""
-    values = {number: arrays[name].astype(dtype) for number, (name, dtype) in enumerate(function.arguments)}
+    """Evaluates the function's formula, with each constant laid out as Mosaic needs."""
 
-    def read(source: Source) -> jax.Array:
-        return lanes.full(source.value, source.dtype) if isinstance(source, Constant) else values[source]
+    def bind(operation: Operation, operands: list[jax.Array]) -> jax.Array:
+        primitive = lax.add_p if operation.name == "add_any" else operation.primitive
+        return primitive.bind(*operands, **dict(operation.parameters))
 
-    for step in function.program.steps:
-        operands, equation = list(map(read, step.operands)), step.equation
-        primitive = lax.add_p if step.name == "add_any" else equation.primitive
-        values[step.results[0]] = (
-            operands[0] if step.name in IDENTITIES else primitive.bind(*operands, **equation.params)
-        )
-    return read(function.program.results[0])
+    arguments = [arrays[name].astype(dtype) for name, dtype in function.arguments]
+    return function.formula.interpret(arguments, lambda scalar: lanes.full(scalar.value, scalar.dtype), bind)[
+        0
+    ]
 
 
 def _width(problem: Elementwise) -> int:

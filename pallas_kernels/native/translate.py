@@ -31,7 +31,7 @@ from pallas_kernels.native.hints import SUBROUTINE
 from pallas_kernels.native.ir import Builder, Vec
 from pallas_kernels.native.memory import Ref, Selection
 from pallas_kernels.native.values import BOOL, I32, Value
-from pallas_kernels.problems.epilogue import IDENTITIES
+from pallas_kernels.problems.formula import IDENTITIES
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import private, traces
 from pallas_kernels.support.jaxprs import Equation, Jaxpr

@@ -1,12 +1,14 @@
 """An elementwise function of a few arrays, such as the derivative of an epilogue."""
 
 import dataclasses
+import functools
 
 import jax
 import numpy as np
 
 from pallas_kernels.problems.arrays import Array, Operands, Results, plain
-from pallas_kernels.problems.epilogue import Epilogue
+from pallas_kernels.problems.epilogue import Epilogue, on_scalars
+from pallas_kernels.problems.formula import Formula
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,14 @@ class Elementwise:
     def results(self) -> dict[str, Array]:
         return {"result": self.result}
 
+    @functools.cached_property
+    def formula(self) -> Formula:
+        """The function, with the conversions before and after it."""
+        return Formula.of(
+            on_scalars(self.apply, {name: array.dtype for name, array in self.operands.items()})
+        )
+
     def apply(self, operands: Operands[jax.Array]) -> Results:
-        """On whole arrays, or on a tile of each."""
+        """Evaluates it in lax."""
         arrays = {name: plain(operand) for name, operand in operands.items()}
         return {"result": self.function(arrays).astype(self.dtype)}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import cast
 
 import jax
+import numpy as np
 from jax.extend import core
 from jax.typing import ArrayLike
 
@@ -59,6 +60,11 @@ def aval(atom: Atom) -> Aval:
 
 def avals(atoms: Iterable[Atom]) -> list[Aval]:
     return list(map(aval, atoms))
+
+
+def dtypes(equation: Equation) -> list[np.dtype]:
+    """The dtypes of its operands, and then of its results."""
+    return [each.dtype for each in avals([*equation.invars, *equation.outvars])]
 
 
 def shapes(atoms: Iterable[Atom]) -> list[tuple[int, ...]]:

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from pallas_kernels.problems.epilogue import IDENTITIES, PRIMITIVES
+from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES
 from tests.native.kernels import like, run
 
 pytestmark = pytest.mark.short

@@ -21,7 +21,7 @@ from cubek_jax.programs.fusion.graph import (
 from cubek_jax.programs.fusion.grouping import Group, Leaf
 from pallas_kernels.problems import Fused, Problem, Product, Sweep, dtypes
 from pallas_kernels.problems.broadcast import Broadcast
-from pallas_kernels.problems.formula import Formula, Scalar
+from pallas_kernels.problems.formula import Formula, Source, Step
 from pallas_kernels.problems.sweep import Output, Term
 
 
@@ -144,10 +144,12 @@ class _Writer(NamedTuple):
         values = [*terms, *((node, Broadcast.whole(node.size)) for node, _ in maps)]
         numbers = {leaf: number for number, leaf in enumerate(values)}
 
-        def source(leaf: Leaf) -> int | Scalar:
+        def source(leaf: Leaf) -> Source:
             return leaf[0].op.scalar if isinstance(leaf[0].op, Constant) else numbers[leaf]
 
-        lines = [(op.operation, tuple(map(source, storing.broadcast_operands(node)))) for node, op in maps]
+        lines = [
+            Step(op.operation, tuple(map(source, storing.broadcast_operands(node)))) for node, op in maps
+        ]
         swept = [root.operands[0] if isinstance(root.op, Reduction) else root for root in roots]
         results = tuple(numbers[node, Broadcast.whole(node.size)] for node in swept)
         shared = [numbers[node, Broadcast.whole(node.size)] for node, _ in maps if self._is_rounded(node)]

@@ -30,8 +30,7 @@ from cubek_jax.programs.fusion.graph import (
 )
 from cubek_jax.programs.fusion.views import View
 from pallas_kernels.problems import Array, Elementwise, Pool, Product, Quantized, Reduction, dtypes
-from pallas_kernels.problems.epilogue import IDENTITIES, PRIMITIVES
-from pallas_kernels.problems.formula import Operation
+from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES, Operation
 from pallas_kernels.problems.sweep import Kind
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
@@ -210,8 +209,7 @@ def _reversal(node: Node) -> Node | None:
 
 @_rule(*PRIMITIVES)
 def _elementwise(reader: _Reader, equation: Equation, *operands: View) -> list[View]:
-    operation = Operation(equation.primitive, tuple(equation.params.items()))
-    return [arithmetic.mapped(reader, operation, operands, _result(equation).dtype)]
+    return [arithmetic.mapped(reader, Operation.of(equation), operands, _result(equation).dtype)]
 
 
 @_rule("device_put")
@@ -336,7 +334,9 @@ def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | 
         case Reduction() if dtypes.is_float(problem.accumulator):
             total = _reduced(reader, "sum", operands[0], problem.axes, problem.result.dtype)
             return [views.reshaped(reader, total, problem.result.shape)]
-        case Elementwise() if not problem.function.lacking("cpu", lambda step: set(step.dtypes) <= _DTYPES):
+        case Elementwise() if not problem.function.lacking(
+            "cpu", lambda step: set(jaxprs.dtypes(step)) <= _DTYPES
+        ):
             pairs = zip(operands, problem.function.arguments, strict=True)
             arguments = [_converted(reader, operand, dtype) for operand, (_, dtype) in pairs]
             (result,) = reader.inline(problem.function.jaxpr, arguments)

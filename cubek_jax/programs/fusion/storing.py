@@ -12,7 +12,7 @@ from cubek_jax.programs.fusion.graph import Anchor, Map, Node, Readers, Reductio
 from pallas_kernels import native
 from pallas_kernels.problems import Pool, Product, Quantized
 from pallas_kernels.problems.broadcast import Broadcast, Cuts, cuts_in, cuts_of, shape_with
-from pallas_kernels.problems.epilogue import PRIMITIVES
+from pallas_kernels.problems.formula import PRIMITIVES
 from pallas_kernels.problems.geometry import MAX_AXIS
 
 # XLA reduces or broadcasts a smaller array in about a microsecond.

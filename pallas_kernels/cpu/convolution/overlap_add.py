@@ -43,9 +43,11 @@ def accepts(problem: Product, blueprint: Blueprint | None, device: Cpu) -> bool:
 
 
 def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:
-    steps = [step for output in problem.outputs if output.epilogue for step in output.epilogue.program.steps]
+    steps = [step for output in problem.outputs if output.epilogue for step in output.epilogue.formula.steps]
     framing = matmul.plan(_framing(problem), None, device)
-    return dataclasses.replace(framing, problem=problem, left_to_xla=steps[0].name if steps else None)
+    return dataclasses.replace(
+        framing, problem=problem, left_to_xla=steps[0].operation.name if steps else None
+    )
 
 
 def cost(problem: Product, plan: Plan, device: Cpu) -> float:

@@ -1,8 +1,11 @@
-"""A sweep over each block of a kernel's result, as soon as the block is finished and while it is in cache.
+"""Puts an epilogue on any kernel that writes a "result". The kernel itself knows nothing of it.
 
-A short formula that only stores is applied sooner still, to the values that the kernel writes. Otherwise
-the kernel writes its block where the sweep will store one of its own results, and the sweep replaces it
-in place. Only if it stores nothing of that dtype does the block go to scratch.
+In registers: the kernel's ref is a stand-in, which evaluates the formula on whatever is written to it. That
+serves an op's own epilogue, and a short fused one that only stores.
+
+In cache: a sweep runs over each block as soon as it is finished. The kernel writes its block where the sweep
+will store one of its own results, and the sweep replaces it in place. Only if it stores nothing of that dtype
+does the block go to scratch.
 """
 
 import dataclasses
@@ -16,14 +19,16 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.tree_util import Partial
 
-from pallas_kernels.cpu.blocks import Coordinates, Span
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
 from pallas_kernels.cpu.call import Kernel
 from pallas_kernels.cpu.dynamic import subroutine, value
 from pallas_kernels.cpu.fusion import prologues
-from pallas_kernels.cpu.fusion.block import Blocks, Loops
+from pallas_kernels.cpu.fusion.block import Blocks, Loops, Varies
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Indexer, Ref, Refs, int32, is_known
 from pallas_kernels.problems import Sweep
+from pallas_kernels.problems.epilogue import Output, formula_of
+from pallas_kernels.problems.formula import Formula
 from pallas_kernels.problems.geometry import round_up
 
 # A block must reduce at least so many elements to each of its partial results, which XLA merges.
@@ -32,8 +37,21 @@ _FEWEST_REDUCED = 8
 _LONGEST_IN_REGISTERS = 8
 
 
+def with_outputs(kernel: Kernel, outputs: tuple[Output, ...]) -> Kernel:
+    """The kernel that stores an op's outputs in place of its sums, which it must cast to the ref's dtype."""
+    sums, body = kernel.outputs["result"], kernel.body
+    if outputs[1:] or outputs[0].epilogue:
+        names = [output.name for output in outputs]
+        body = Partial(
+            _in_registers, body, _Finishing(formula_of(outputs, sums.dtype), sums.dtype, names), []
+        )
+    return kernel._replace(
+        body=body, outputs={each.name: Blocked(sums.spans, each.dtype) for each in outputs}
+    )
+
+
 def blocks_of(kernel: Kernel, sweep: Sweep) -> Blocks | None:
-    """Those of the kernel's result, unless they are too narrow for vectors, or lie across a reduction."""
+    """The sweep in the blocks of the kernel's result, unless they are too narrow, or cut a reduction up."""
     result = kernel.outputs["result"]
     *outer, last = result.spans
     assert last.length is not None
@@ -58,18 +76,16 @@ def _fits_registers(sweep: Sweep) -> bool:
 
 
 class _Epilogue(NamedTuple):
-    """The names of an epilogue's refs.
+    """An epilogue that runs in cache, with the names of its refs.
 
     Attributes:
-      dtype: that of the kernel's own result.
-      terms: the others that the formula reads.
-      upcoming: those as large as the result.
+      terms: the arrays that the formula reads, beside the kernel's own result.
+      upcoming: the terms that are as large as the result.
       stored: the results that are no reductions.
     """
 
     loops: Loops
     spans: Sequence[Span]
-    dtype: np.dtype
     terms: Sequence[str]
     upcoming: Sequence[str]
     stored: Sequence[str]
@@ -81,17 +97,12 @@ def with_epilogue(kernel: Kernel, blocks: Blocks) -> Kernel:
     _, *named = ((f"epilogue.{name}", blocked) for name, blocked in blocks.operands.items())
     terms, scratch = dict(named), blocks.scratch
     whole = [name for name, term in zip(terms, sweep.terms[1:], strict=True) if term.broadcast.is_whole]
-    epilogue = _Epilogue(
-        blocks.loops,
-        blocks.spans,
-        dtype,
-        list(terms),
-        whole,
-        [name for name in sweep.results if name not in scratch],
-    )
+    stored = [name for name in sweep.results if name not in scratch]
     if _fits_registers(sweep):
-        body = Partial(_in_registers, kernel.body, epilogue)
+        finishing = _Finishing(blocks.loops.formula, dtype, stored, list(terms), blocks.loops.terms[1:])
+        body = Partial(_in_registers, kernel.body, finishing, whole)
     else:
+        epilogue = _Epilogue(blocks.loops, blocks.spans, list(terms), whole, stored)
         # By the number of their value in the formula, where the kernel's own is the first.
         homes = {
             number: output.names(i)[0]
@@ -101,7 +112,12 @@ def with_epilogue(kernel: Kernel, blocks: Blocks) -> Kernel:
         scratch |= {} if homes else {"home": blocks.one_block(dtype, (True,) * len(blocks.spans))}
         ends = list(enumerate(kernel.grid))[len(kernel.grid) - kernel.sequential :]
         body = Partial(
-            _in_cache, kernel.body, epilogue, homes[min(homes)] if homes else "home", 0 in homes, ends
+            _in_cache,
+            kernel.body,
+            epilogue,
+            homes.get(0, next(iter(homes.values()))) if homes else "home",
+            0 in homes,
+            ends,
         )
     others = {name: blocked for name, blocked in kernel.outputs.items() if name != "result"}
     return kernel._replace(
@@ -112,14 +128,19 @@ def with_epilogue(kernel: Kernel, blocks: Blocks) -> Kernel:
     )
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Finishing:
-    """Stands for the ref of the kernel's result. Reading it gives the first of the sweep's, to prefetch."""
+    """Stands for the ref of a kernel's result, of `dtype`. A read gives the first of `results`, to prefetch.
 
-    loops: Loops
+    Before the kernel is traced, `results` and `terms` have the names of the refs.
+    """
+
+    formula: Formula
     dtype: np.dtype
-    terms: Sequence[Ref]
     results: Sequence[Ref]
+    terms: Sequence[Ref] = ()
+    varies: Sequence[Varies] = ()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -129,17 +150,24 @@ class _Finishing:
         return self.results[0][entries]
 
     def __setitem__(self, entries: Indexer, values: jax.Array) -> None:
-        results = prologues.evaluate(self.loops.formula, [values], self.terms, self.loops.terms[1:], entries)
+        results = prologues.evaluate(self.formula, [values], self.terms, self.varies, entries)
         for ref, result in zip(self.results, results, strict=True):
             ref[entries] = lax.convert_element_type(result, ref.dtype)
 
 
 def _in_registers(
-    inner: Partial, epilogue: _Epilogue, coordinates: Coordinates, inputs: Refs, outputs: Refs, scratch: Refs
+    inner: Partial,
+    named: _Finishing,
+    whole: Sequence[str],
+    coordinates: Coordinates,
+    inputs: Refs,
+    outputs: Refs,
+    scratch: Refs,
 ) -> None:
-    results = [outputs[name] for name in epilogue.stored]
-    finishing = _Finishing(epilogue.loops, epilogue.dtype, [inputs[name] for name in epilogue.terms], results)
-    upcoming = [*(inputs[name] for name in epilogue.upcoming), *results[1:]]
+    """Runs the kernel on a stand-in. It is told to prefetch the `whole` terms, and the other results."""
+    results = [outputs[name] for name in named.results]
+    finishing = dataclasses.replace(named, results=results, terms=[inputs[name] for name in named.terms])
+    upcoming = [*inputs.get("upcoming", ()), *(inputs[name] for name in whole), *results[1:]]
     inner(coordinates, {**inputs, "upcoming": upcoming}, {**outputs, "result": finishing}, scratch)
 
 
@@ -154,7 +182,10 @@ def _in_cache(
     outputs: Refs,
     scratch: Refs,
 ) -> None:
-    """`is_kept` is whether the kernel's own result is one of the sweep's. `ends` has the sequential axes."""
+    """Runs the kernel into the block `home`, and sweeps that after the last step on the axes in `ends`.
+
+    `is_kept` is whether the kernel's own result is one of the sweep's.
+    """
     block = {**scratch, **outputs}[home]
     upcoming = [
         *(inputs[name] for name in epilogue.upcoming),

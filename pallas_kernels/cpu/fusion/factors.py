@@ -1,7 +1,7 @@
 """A formula's constant factors as run-time sizes. The divisor of a mean changes with the image."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import lax
 from pallas_kernels.cpu.dynamic import Dynamic
 from pallas_kernels.language.indices import Index, int32
 from pallas_kernels.problems import dtypes
-from pallas_kernels.problems.formula import Formula, Scalar
+from pallas_kernels.problems.formula import Formula, Scalar, Source
 
 _CHEAP = (0.5, 1, 2)  # LLVM turns a division by one of these into a quicker instruction.
 
@@ -29,14 +29,18 @@ class _Bits(NamedTuple):
 
 
 def dynamic(formula: Formula) -> Formula:
-    def given(source: int | Scalar) -> int | Scalar | _Bits:
+    """The formula with the constants of its products and quotients as `Dynamic`s."""
+
+    def given(source: Source) -> Source:
         if isinstance(source, int) or not dtypes.is_float(source.dtype) or abs(source.value) in _CHEAP:
             return source
         words = np.array([source.value], dtypes.accumulator(source.dtype)).view(np.int32)
-        return _Bits(list(map(Dynamic, words.tolist())), source.dtype)
+        return cast(Scalar, _Bits(list(map(Dynamic, words.tolist())), source.dtype))
 
     steps = (
-        (operation, tuple(map(given, sources)) if operation.name in ("mul", "div") else sources)
-        for operation, sources in formula.steps
+        step._replace(sources=tuple(map(given, step.sources)))
+        if step.operation.name in ("mul", "div")
+        else step
+        for step in formula.steps
     )
-    return formula._replace(steps=tuple(steps))  # type: ignore[arg-type]
+    return formula._replace(steps=tuple(steps))

@@ -74,7 +74,7 @@ def evaluate(
 ) -> Sequence[jax.Array]:
     """The formula at one place of a block. Its first terms are `given`, and the others are read."""
     lengths = {axis: int(entry.size) for axis, entry in enumerate(entries) if isinstance(entry, Slice)}
-    shape = tuple(lengths.values())
+    shape = given[0].shape if given else tuple(lengths.values())
 
     def read(ref: Ref, varies: Varies) -> jax.Array:
         values = ref[tuple(entry if has else int32(0) for entry, has in zip(entries, varies, strict=True))]

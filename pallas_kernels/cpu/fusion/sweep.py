@@ -22,10 +22,11 @@ from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Elementwise, Operands, Reduction, Results, Sweep, dtypes
 from pallas_kernels.problems.broadcast import Broadcast, Shape
-from pallas_kernels.problems.epilogue import Epilogue, Step, finish
+from pallas_kernels.problems.epilogue import Epilogue, finish
 from pallas_kernels.problems.formula import Formula
 from pallas_kernels.problems.geometry import MAX_AXIS, cdiv, round_up
 from pallas_kernels.problems.sweep import Output, Term
+from pallas_kernels.support import jaxprs
 
 Swept = Sweep | Elementwise | Reduction
 
@@ -40,10 +41,10 @@ _MOST_REDUCED_ROWS = 2048
 
 
 def lacking(*functions: Epilogue | None) -> str | None:
-    """The first primitive in these that the compiler does not translate, if there is one."""
+    """A primitive in these that the compiler does not translate, if there is one."""
 
-    def takes(step: Step) -> bool:
-        return set(step.dtypes) <= {*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL}
+    def takes(equation: jaxprs.Equation) -> bool:
+        return set(jaxprs.dtypes(equation)) <= {*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL}
 
     return next(filter(None, (function.lacking("cpu", takes) for function in functions if function)), None)
 
@@ -103,9 +104,9 @@ def _as_sweep(problem: Swept) -> Sweep:
     if isinstance(problem, Sweep):
         return problem
     if isinstance(problem, Elementwise):
-        whole, function = Broadcast.whole(problem.result.size), problem.function
+        whole = Broadcast.whole(problem.result.size)
         terms = tuple(Term(array.dtype, whole) for array in problem.arrays)
-        return Sweep(function.formula, terms, (Output("store", problem.dtype, whole),))
+        return Sweep(problem.formula, terms, (Output("store", problem.dtype, whole),))
     source, kept = problem.source, [not is_summed for is_summed in problem.summed]
     output = Output("sum", problem.accumulator, Broadcast.of(source.shape, kept))
     return Sweep(Formula((), (0,)), (Term(source.dtype, Broadcast.whole(source.size)),), (output,))

@@ -30,6 +30,7 @@ from pallas_kernels.cpu.block_product import Destination, Factor, Listed, Place,
 from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
 from pallas_kernels.cpu.call import Call, Kernel
 from pallas_kernels.cpu.dynamic import Dynamic, subroutine
+from pallas_kernels.cpu.fusion import epilogues
 from pallas_kernels.cpu.fusion.prologues import Computed
 from pallas_kernels.cpu.matmul import lists, loaders, prepacking, sources
 from pallas_kernels.cpu.matmul.loaders import Loader
@@ -95,11 +96,12 @@ def call(name: str, tiling: Tiling) -> Call:
         Partial(Grid.locate, schedule.grid),
         shape,
         inputs,
-        outputs={output.name: Blocked(spans, output.dtype) for output in tiling.problem.outputs},
+        outputs={"result": Blocked(spans, tiling.problem.finishing)},
         lanes=max(tiling.lanes, NARROWEST_VECTOR),
         scratch=scratch,
         sequential=len(axes.phases) + 1,
     )
+    kernel = epilogues.with_outputs(kernel, tiling.problem.outputs)
     constants = filter(tiling.is_prepacked, (tiling.lhs, tiling.rhs))
     packers = {stage.view.name: functools.partial(prepacking.pack, tiling, stage) for stage in constants}
     return Call(name, kernel, flops=2 * math.prod(axes.sizes.values()), packers=packers)
@@ -135,7 +137,7 @@ def _kernel(
         if dtypes.is_float(schedule.partition.dtype) and not is_known(point.steps, 1):
             sums = scratch["sums"], scratch["totals"], vectors, schedule.partition.lanes
             _bank(*sums, point.step, point.steps, schedule.period)
-        writer = Writer(schedule, point, inputs.get("bias"), outputs, inputs.get("upcoming", ()))
+        writer = Writer(schedule, point, inputs.get("bias"), outputs["result"], inputs.get("upcoming", ()))
         first = int32(0)
         if not schedule.is_short:
             first = _queued(first, point.is_last, [*writer.upcoming, outputs["result"]], is_next=False)

@@ -32,7 +32,6 @@ from pallas_kernels.language.indices import (
 )
 from pallas_kernels.language.windows import Phase
 from pallas_kernels.problems.contraction import Dim, Terms, View
-from pallas_kernels.problems.epilogue import Output
 from pallas_kernels.problems.geometry import Window, round_up
 
 Position = Mapping[str, Index]  # Within the block, by axis.
@@ -206,7 +205,6 @@ class Ending(NamedTuple):
     bias: tuple[Dimension, ...]
     bias_first: bool
     dtype: np.dtype
-    outputs: tuple[Output, ...]
 
 
 class Schedule(NamedTuple):
@@ -307,7 +305,6 @@ class Scheduler:
         )
         bias = self.results(axes.bias) if axes.bias else ()
         bias_first = bool(bias) and blueprint.bias_first
-        problem = tiling.problem
         reads_codes = any(stage.view.stored and not stage.is_packed for stage in (tiling.lhs, tiling.rhs))
         return Schedule(
             self.grid,
@@ -316,7 +313,7 @@ class Scheduler:
             tiling.depth,
             self.operand(tiling.lhs),
             self.operand(tiling.rhs),
-            Ending(self.results(axes.out), bias, bias_first, problem.finishing, problem.outputs),
+            Ending(self.results(axes.out), bias, bias_first, tiling.problem.finishing),
             repeats=tiling.sliding_axis is None,
             is_short=tiling.is_short,
             inlines=tiling.sliding_axis is not None or bias_first or reads_codes,

@@ -1,4 +1,4 @@
-"""How finished sums leave the main loop: bias, epilogue, cast and store."""
+"""How finished sums leave the main loop: bias, cast and store. An epilogue hides behind the ref."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,8 +9,7 @@ from jax import lax
 
 from pallas_kernels import native
 from pallas_kernels.cpu.matmul.schedule import Dimension, Point, Position, Schedule, index
-from pallas_kernels.language.indices import Indexer, Int32, Ref, Refs, indexer, span
-from pallas_kernels.problems.epilogue import finish
+from pallas_kernels.language.indices import Indexer, Int32, Ref, indexer, span
 
 
 class Writer(NamedTuple):
@@ -19,7 +18,7 @@ class Writer(NamedTuple):
     schedule: Schedule
     point: Point
     bias_ref: Ref | None
-    outputs: Refs
+    result: Ref
     upcoming: Sequence[Ref]  # Blocks like the result's, which an epilogue will read or write.
 
     def write(self, row: Position, sums: jax.Array) -> None:
@@ -27,9 +26,8 @@ class Writer(NamedTuple):
         sums = lax.convert_element_type(lax.reshape(sums, tuple(self._lengths.values())), ending.dtype)
         if ending.bias and not ending.bias_first:
             sums = lax.add(sums, self.bias(row))
-        place = self._indexer(ending.dimensions, row)
-        for name, result in finish(ending.outputs, sums).items():
-            self.outputs[name][place] = self._transposed(ending.dimensions, result)
+        sums = lax.convert_element_type(sums, self.result.dtype)
+        self.result[self._indexer(ending.dimensions, row)] = self._transposed(ending.dimensions, sums)
 
     def bias(self, row: Position) -> jax.Array:
         """The bias, which only the first of several partial sums takes."""
@@ -46,7 +44,7 @@ class Writer(NamedTuple):
 
     def prefetch(self, row: Position, anchor: Int32) -> Int32:
         place = self._indexer(self.schedule.ending.dimensions, row)
-        return native.prefetch(anchor, *(ref[place] for ref in (self.outputs["result"], *self.upcoming)))
+        return native.prefetch(anchor, *(ref[place] for ref in (self.result, *self.upcoming)))
 
     @property
     def _lengths(self) -> dict[str, int]:

@@ -15,7 +15,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.tree_util import Partial
@@ -26,6 +25,7 @@ from pallas_kernels.cpu.call import Call, Kernel
 from pallas_kernels.cpu.convolution.winograd import points
 from pallas_kernels.cpu.convolution.winograd.layout import Layout
 from pallas_kernels.cpu.dynamic import Dynamic
+from pallas_kernels.cpu.fusion import epilogues
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import (
     Index,
@@ -41,7 +41,6 @@ from pallas_kernels.language.indices import (
 )
 from pallas_kernels.planning.device import NARROWEST_VECTOR
 from pallas_kernels.problems import dtypes
-from pallas_kernels.problems.epilogue import Output, finish
 from pallas_kernels.problems.geometry import round_up
 from pallas_kernels.problems.product import Slot
 
@@ -71,7 +70,6 @@ class _Schedule(NamedTuple):
     boxes: Index
     steps: Index
     finishing: np.dtype
-    outputs: Sequence[Output]
 
 
 def call(name: str, layout: Layout) -> Call:
@@ -146,7 +144,6 @@ def call(name: str, layout: Layout) -> Call:
         Dynamic(math.prod(layout.boxes)),
         grid[-1],
         problem.finishing,
-        problem.outputs,
     )
     kernel = Kernel(
         Partial(_kernel, schedule),
@@ -155,11 +152,12 @@ def call(name: str, layout: Layout) -> Call:
         ),
         grid,
         inputs,
-        outputs={output.name: Blocked(written, output.dtype) for output in problem.outputs},
+        outputs={"result": Blocked(written, problem.finishing)},
         lanes=max(blueprint.tile.n, NARROWEST_VECTOR),
         scratch=scratch,
         sequential=1,
     )
+    kernel = epilogues.with_outputs(kernel, problem.outputs)
     return Call(name, kernel, flops=2 * problem.products * blueprint.batch // (3 * side) ** 2)
 
 
@@ -361,6 +359,7 @@ class _Block:
         place: Callable[[Index, Index], Sequence[Index]],
     ) -> None:
         layout, width, count = self.layout, self.layout.width, len(transform.rows)
+        result = self.outputs["result"]
 
         def bring_back(column: Index) -> None:
             channels = span(first + column, width)
@@ -371,12 +370,11 @@ class _Block:
                 ]
 
             def write(i: Index, line: Line) -> None:
-                sums = jnp.stack(line).astype(layout.finishing)
-                if "bias" in self.inputs:
-                    sums += self.inputs["bias"][indexer(channels)][None].astype(layout.finishing)
-                for name, finished in finish(layout.outputs, sums).items():
-                    for j, values in enumerate(jnp.unstack(finished)):
-                        self.outputs[name][indexer(*place(i, j), channels)] = values
+                for j, sums in enumerate(line):
+                    sums = sums.astype(layout.finishing)
+                    if "bias" in self.inputs:
+                        sums += self.inputs["bias"][indexer(channels)].astype(layout.finishing)
+                    result[indexer(*place(i, j), channels)] = sums.astype(result.dtype)
 
             self._both_sides(transform.back, count, transform.side, read, write)
 

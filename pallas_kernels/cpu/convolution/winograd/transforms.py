@@ -5,6 +5,7 @@ for each image, row of tiles and block of slices, in parallel:
     multiply the tile by the matrix on both sides, in registers
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -19,11 +20,11 @@ from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
 from pallas_kernels.cpu.call import Call, Kernel, named
 from pallas_kernels.cpu.convolution.winograd.points import Transform
 from pallas_kernels.cpu.dynamic import Dynamic, value
+from pallas_kernels.cpu.fusion import epilogues
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Refs, indexer, int32, span, steps
 from pallas_kernels.planning.device import NARROWEST_VECTOR, Cpu
 from pallas_kernels.problems import Product
-from pallas_kernels.problems.epilogue import Output, finish
 from pallas_kernels.problems.geometry import cdiv, round_up
 from pallas_kernels.problems.product import Slot
 
@@ -150,20 +151,13 @@ def from_points(name: str, problem: Product, tiles: Tiles, device: Cpu) -> Call:
     block = _Block.of(tiles, problem.accumulator, device)
     inputs = {"points": block.points(tiles)}
     inputs |= {"bias": Blocked((block.image, block.channels), problem.bias.dtype)} if problem.bias else {}
-    outputs = {name: block.pixels(tiles, array.dtype) for name, array in problem.results.items()}
-    return block.call(
-        name, tiles, Partial(_from_points, block, problem.finishing, problem.outputs), inputs, outputs
-    )
+    outputs = {"result": block.pixels(tiles, problem.finishing)}
+    call = block.call(name, tiles, Partial(_from_points, block, problem.finishing), inputs, outputs)
+    return dataclasses.replace(call, kernel=epilogues.with_outputs(call.kernel, problem.outputs))
 
 
 def _from_points(
-    block: _Block,
-    finishing: np.dtype,
-    results: Sequence[Output],
-    coordinates: Coordinates,
-    inputs: Refs,
-    outputs: Refs,
-    _: Refs,
+    block: _Block, finishing: np.dtype, coordinates: Coordinates, inputs: Refs, outputs: Refs, _: Refs
 ) -> None:
     side = block.transform.side
 
@@ -174,8 +168,8 @@ def _from_points(
         sums = _both_sides(block.transform.back, points).astype(finishing)
         if "bias" in inputs:
             sums += inputs["bias"][indexer(channels)].astype(finishing)
-        for name, values in finish(results, sums).items():
-            outputs[name][indexer(_ALL, span(tile * side, side), i, channels)] = values
+        result = outputs["result"]
+        result[indexer(_ALL, span(tile * side, side), i, channels)] = sums.astype(result.dtype)
 
     block.each_vector(coordinates, transform)
 
