@@ -29,7 +29,7 @@ from pallas_kernels.cpu.routines import BACKEND
 from pallas_kernels.native import targets
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.problems import Fused, Product
-from pallas_kernels.problems.broadcast import Shape
+from pallas_kernels.problems.strided import Shape
 
 MORE = flags.DEFINE_bool("more", False, "Add to the measurements.")
 AVX2 = flags.DEFINE_bool("avx2", False, "On a processor with AVX-512, run the kernels of one without.")

@@ -2,9 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from jax.interpreters import ad, batching, mlir
 from pallas_kernels.problems import Quantized
 from pallas_kernels.problems.geometry import cdiv
 from pallas_kernels.problems.quantization import Quantization
+from pallas_kernels.problems.strided import Strided
 from pallas_kernels.support.compat import traces
 
 Codes = Quantized[jax.Array]
@@ -88,38 +89,15 @@ def selected(x: Codes, axis: int, select: Select) -> Codes:
     return _with(x, holders >> shifts & np.uint8(2**quantization.bits - 1), scales, size, block_axis)
 
 
-class _Stretch(NamedTuple):
-    """A factor of the row-major index: `size` positions, of which every `per` neighbours share a scale."""
-
-    size: int
-    per: int
-
-    @property
-    def can_split(self) -> bool:
-        return self.per in (1, self.size)
-
-
 def reshaped(x: Codes, shape: tuple[int, ...]) -> Codes | None:
     """Reshapes `x` without dequantizing it, or gives None if the scales would not lie along the new axes."""
     if shape == x.shape:
         return x
-    stretches = _stretches(x)
-    sharing: list[int] = []
-    for size in reversed(shape):
-        own: list[_Stretch] = []
-        while (missing := size // math.prod(stretch.size for stretch in own)) > 1:
-            last = stretches.pop()
-            if last.size % missing == 0 and last.size > missing and last.can_split:
-                stretches.append(_Stretch(last.size // missing, cdiv(last.per, missing)))
-                last = _Stretch(missing, min(last.per, missing))
-            elif missing % last.size:
-                return None
-            own.insert(0, last)
-        is_block = len(own) == 2 and own[0].per == 1 and own[1].per == own[1].size
-        if len(own) > 1 and not is_block:
-            return None
-        sharing.insert(0, own[-1].per if own else 1)
+    if (sharing := _sharing(x, shape)) is None:
+        return None
     blocks = [(per, axis) for axis, per in enumerate(sharing) if 1 < per < shape[axis]]
+    if len(blocks) > 1:
+        return None
     scales = x.scales.reshape(tuple(map(cdiv, shape, sharing)))
     block_size, axis = blocks[0] if blocks else (None, len(shape) - 1)
     per_byte = x.quantization.per_byte
@@ -129,21 +107,25 @@ def reshaped(x: Codes, shape: tuple[int, ...]) -> Codes | None:
     return Quantized(x.codes.reshape(*shape[:-1], cdiv(shape[-1], per_byte)), scales, quantization)
 
 
-def _stretches(x: Codes) -> list[_Stretch]:
-    """`x` as the fewest stretches, outermost first. Only an axis that blocks do not divide stays whole."""
-    block_size, block_axis = _blocks(x)
-    stretches = []
-    for axis, (size, count) in enumerate(zip(x.shape, x.scales.shape, strict=True)):
-        per = size if count == 1 else (axis == block_axis and block_size) or 1
-        stretches += [_Stretch(size, per)] if size % per else [_Stretch(count, 1), _Stretch(per, per)]
-    return functools.reduce(_joined, (stretch for stretch in stretches if stretch.size > 1), [])
-
-
-def _joined(stretches: list[_Stretch], inner: _Stretch) -> list[_Stretch]:
-    *others, outer = stretches or [_Stretch(1, 1)]
-    are_alike = outer.per == inner.per == 1 or (outer.per, inner.per) == (outer.size, inner.size)
-    return (
-        [*others, _Stretch(outer.size * inner.size, outer.per * inner.per)]
-        if are_alike
-        else [*stretches, inner]
+def _sharing(x: Codes, shape: tuple[int, ...]) -> list[int] | None:
+    """How many neighbours share a scale along each axis once `x` has this shape, if numbers can say it."""
+    (block_size, block_axis), counts = _blocks(x), list(x.scales.shape)
+    pers = [size if count == 1 else 1 for size, count in zip(x.shape, counts, strict=True)]
+    ragged = {}
+    if block_size and counts[block_axis] > 1:
+        if x.shape[block_axis] % block_size:  # Such an axis must stay as it is.
+            counts[block_axis] = x.shape[block_axis]
+            ragged[Strided.dense(x.shape).axes[block_axis]] = block_size
+        else:
+            pers[block_axis] = block_size
+    sizes = list(itertools.chain(*zip(counts, pers, strict=True)))
+    scales, axes = (
+        Strided.broadcast(sizes, [True, False] * len(counts)).reshaped(shape),
+        Strided.dense(shape).axes,
     )
+    if not (scales and ragged.keys() <= set(axes)):
+        return None
+    if any(not stride for axis in scales.axes for _, stride in axis[:-1]):
+        return None
+    shared = (math.prod(size for size, stride in axis if not stride) for axis in scales.axes)
+    return list(map(ragged.get, axes, shared))

@@ -56,10 +56,15 @@ class Span(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Blocked:
-    """A free reshape of an array, and the block of it that each grid point sees."""
+    """A free reshape of an array, and the block of it that each grid point sees.
+
+    An input with `strides` is a view of a flat array, from `offset` on. Machine code reads it where it lies.
+    """
 
     spans: tuple[Span, ...]
     dtype: np.dtype
+    strides: tuple[Index, ...] = ()
+    offset: Index = 0
 
     @staticmethod
     def whole(shape: Sequence[Index], dtype: np.dtype) -> "Blocked":
@@ -76,6 +81,13 @@ class Blocked:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def gathered(self, array: jax.Array, further: jax.typing.ArrayLike) -> jax.Array:
+        """The view as an array of its own, for the interpreter. It starts `further` on than its offset."""
+        if not self.strides:
+            return array.reshape(self.shape)
+        places = np.tensordot(list(map(value, self.strides)), np.indices(self.shape), 1) + value(self.offset)
+        return array.ravel()[places.astype(np.int32) + further]
 
     def spec(self, locate: Locate, traced: Callable[[Index], int]) -> pl.BlockSpec:
         """For the compiler, which needs to know only whether there is padding. `traced` gives each length."""

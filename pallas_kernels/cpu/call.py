@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
@@ -25,6 +26,7 @@ from pallas_kernels.planning import cache
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Operands, Results
 from pallas_kernels.problems.arrays import plain
+from pallas_kernels.problems.sweep import offset_of
 
 # Several times the distinct kernels of a large model's training step. Others come back from the disk.
 _KERNELS_IN_MEMORY = 512
@@ -63,12 +65,12 @@ class Kernel(NamedTuple):
     edges_apart: bool = False
 
     def interpreted(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        """It takes and gives the leaves."""
+        """Runs it under Pallas' interpreter, from the leaves of the inputs to those of the outputs."""
         call = self._pallas_call(dynamic.value, lambda array: array.padded_spec(self.locate), interpret=True)
-        return call(*map(lax.reshape, arrays, (array.shape for array in blocked_leaves(self.inputs))))
+        return call(*arrays)
 
     def translated(self, settings: native.Settings) -> native.Kernel:
-        """For one whose sizes are `Slot`s."""
+        """Traces a kernel whose sizes are `Slot`s, and translates it to LLVM IR."""
 
         def traced(index: Index) -> int:
             return index if isinstance(index, int) else native.BOUND
@@ -86,6 +88,13 @@ class Kernel(NamedTuple):
             trusted=True,
             edges_apart=self.edges_apart,
             slots=[each.number for each in extents if isinstance(each, Slot)],
+            views={
+                number: [
+                    each.number if isinstance(each, Slot) else None for each in (array.offset, *array.strides)
+                ]
+                for number, array in enumerate(blocked_leaves(self.inputs))
+                if array.strides
+            },
         )
 
     def _pallas_call(
@@ -160,17 +169,28 @@ class Launcher:
         return self.settings.target.device
 
     def __call__(self, call: Call, inputs: Operands[jax.Array]) -> Results:
-        """`inputs` may have more than the call takes."""
+        """Runs a call on `inputs`, which may have more than it takes."""
         packed = {name: pack(plain(inputs[name])) for name, pack in call.packers.items()}
         arrays = jax.tree.leaves({name: packed.get(name, inputs[name]) for name in call.kernel.inputs})
         outputs, names = jax.tree.flatten(call.kernel.outputs, is_blocked)
         structure, sizes = call.split(self.device)
+        # What is added to a view's offset at run time, by the identity of that size.
+        further = {
+            id(plain(array).offset): plain(inputs[offset_of(name)])
+            for name, array in call.kernel.inputs.items()
+            if offset_of(name) in inputs
+        }
         if self.interprets:
+            pairs = zip(blocked_leaves(call.kernel.inputs), arrays, strict=True)
+            arrays = [blocked.gathered(array, further.get(id(blocked.offset), 0)) for blocked, array in pairs]
             return jax.tree.unflatten(names, dynamic.with_constants(structure, sizes)[1].interpreted(*arrays))
         code = _code(structure, len(sizes), self.settings, jax.enable_x64.value)
         # Machine code sees only addresses, and XLA would compute a small array again for each of its shapes.
         flat = [lax.reshape(array, (array.size,)) for array in arrays]
-        numbers, types = np.array([size.value for size in sizes], np.int32), list(map(_struct, outputs))
+        numbers: jax.typing.ArrayLike = np.array([size.value for size in sizes], np.int32)
+        for slot, size in enumerate(sizes):
+            numbers = jnp.asarray(numbers).at[slot].add(further[id(size)]) if id(size) in further else numbers
+        types = list(map(_struct, outputs))
         try:
             if self.defers:
                 code.start()

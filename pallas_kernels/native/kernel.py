@@ -97,6 +97,7 @@ def lower(
     trusted: bool = False,
     edges_apart: bool = False,
     slots: Sequence[int] | None = None,
+    views: Mapping[int, Sequence[int | None]] | None = None,
 ) -> Kernel:
     """Translates a `pallas_call`.
 
@@ -113,6 +114,8 @@ def lower(
       edges_apart: whether the kernel is translated twice, so that blocks inside their arrays have no guard.
       slots: for a trusted kernel that takes a vector of sizes before its inputs, which of them each `BOUND`
         stands for: in the grid, then in each array's shape and its block's, and then in those of scratch.
+      views: for each input of such a kernel that is a strided view, by number, the sizes that are its offset
+        and its strides. None is a stride of 1.
     """
     from pallas_kernels.native import program  # It imports Pallas, which is slow.
 
@@ -126,7 +129,9 @@ def lower(
     lanes = lanes or using.target.device.vector_bytes // 4
     if not trusted:
         unrolling.check(equation.params["jaxpr"], lanes)
-    options = program.Options(lanes, using.target, using.checked, trusted, cycles, edges_apart, slots)
+    options = program.Options(
+        lanes, using.target, using.checked, trusted, cycles, edges_apart, slots, views or {}
+    )
     with traces.own_settings():
         ir, subroutines = program.module(equation.params, semantics, options)
     name, outputs = equation.params["name"] or "kernel", _types(jaxprs.avals(equation.outvars))

@@ -85,6 +85,14 @@ class Ref:
         extents = (Extent(size, stride, Affine(), size, length) for size, stride, length in axes)
         return Ref(array.dtype, pointer, tuple(extents), poisons, checks_indices, is_input)
 
+    def strided(self, builder: Builder, offset: Affine, strides: Sequence[Affine]) -> Ref:
+        """A whole array of the same shape, whose elements lie so far apart from `offset` on."""
+        extents = (
+            extent._replace(stride=stride) for extent, stride in zip(self.extents, strides, strict=True)
+        )
+        pointer = offset.offset(builder, self.pointer, _stored_type(self.dtype))
+        return dataclasses.replace(self, pointer=pointer, extents=tuple(extents))
+
     @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(extent.length for extent in self.extents if extent.length is not None)

@@ -104,20 +104,20 @@ def _fields(builder: Builder, entry: Vec) -> list[Vec]:
 
 
 def _append(builder: Builder, arguments: Sequence[Argument]) -> None:
-    """The part of a block that lies inside its array. Axes that it spans wholly join one stretch."""
+    """Queues the part of a block that lies inside its array. Rows that lie end to end are one stretch."""
     entries, length, block = arguments
     assert isinstance(entries, Vec) and isinstance(length, Vec) and isinstance(block, Ref)
     corner, nbytes = builder.cast("ptrtoint", block.pointer, "i64"), Vec(str(block.dtype.itemsize), "i64")
-    is_whole, one, loops = Vec("true", "i1"), Vec("1", "i64"), []
+    one, loops = Vec("1", "i64"), []
     for extent in reversed(block.extents):
         size, stride = extent.size.emit(builder), (extent.stride * block.dtype.itemsize).emit(builder)
         start = builder.intrinsic("smax", extent.start.emit(builder), _ZERO)
         end = builder.intrinsic("smin", (extent.start + extent.limit).emit(builder), size)
         count = builder.intrinsic("smax", builder.binary("sub", end, start), _ZERO)
         corner = builder.binary("add", corner, builder.binary("mul", start, stride))
-        nbytes = builder.binary("mul", nbytes, builder.select(is_whole, count, one))
-        loops.append((builder.select(is_whole, one, count), stride))
-        is_whole = builder.binary("and", is_whole, builder.binary("icmp eq", count, size))
+        joins = builder.binary("icmp eq", stride, nbytes)
+        nbytes = builder.binary("mul", nbytes, builder.select(joins, count, one))
+        loops.append((builder.select(joins, one, count), stride))
 
     def write(number: Vec, *stretch: Vec) -> None:
         entry = builder.pure(f"getelementptr {_ENTRY}, {entries}, {number}", "ptr")

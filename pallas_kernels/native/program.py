@@ -7,7 +7,7 @@ A program is one point of the parallel grid axes; it loops over the sequential o
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,6 +42,7 @@ class Options(NamedTuple):
     cycles: float | None
     edges_apart: bool
     slots: Sequence[int] | None
+    views: Mapping[int, Sequence[int | None]]
 
 
 class _Shapes:
@@ -225,6 +226,9 @@ def _body(builder: Builder, call: Parameters, parallel: list[int], options: Opti
         )
         for i, (aval, sizes) in enumerate(zip(shapes.avals, shapes.arrays, strict=True))
     ]
+    for number, slots in options.views.items():
+        offset, *strides = (Affine(1) if slot is None else shapes.size(slot).index(builder) for slot in slots)
+        refs[number] = refs[number].strided(builder, offset, strides)
 
     def unravel(index: Vec, axes: list[int]) -> dict[int, Value]:
         program_ids = {}

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels.problems.arrays import Array, Quantized
-from pallas_kernels.problems.broadcast import strides_of
 from pallas_kernels.problems.geometry import MAX_AXIS, Window, cdiv
 from pallas_kernels.problems.product import SLOTS, Form, Product, Slot
 from pallas_kernels.problems.quantization import Quantization
+from pallas_kernels.problems.strided import strides_of
 
 Terms = tuple[tuple[str, int], ...]
 

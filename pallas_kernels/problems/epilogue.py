@@ -120,7 +120,7 @@ def _dependence(operation: Operation, operands: list[Dependence]) -> Dependence:
         "mul": operands.count("linear") == 1,
         "div": operands[-1] != "linear",
         "select_n": "fixed" not in operands[1:],
-        "convert_element_type": is_conversion and dtypes.is_float(dict(operation.parameters)["new_dtype"]),
+        "convert_element_type": dict(operation.parameters).get("new_dtype") in dtypes.FLOATS,
     }
     return "linear" if keeps_linearity.get(operation.name) and "nonlinear" not in operands else "nonlinear"
 

@@ -147,8 +147,9 @@ class Formula(NamedTuple):
                 known[variable] = Scalar.of(value, jaxprs.aval(variable).dtype)
 
             def read(atom: jaxprs.Atom) -> Source:
-                is_literal = isinstance(atom, core.Literal)
-                return Scalar.of(atom.val, jaxprs.aval(atom).dtype) if is_literal else known[atom]
+                if isinstance(atom, core.Literal):
+                    return Scalar.of(atom.val, jaxprs.aval(atom).dtype)
+                return known[atom]
 
             for equation in body.eqns:
                 sources = tuple(map(read, equation.invars))

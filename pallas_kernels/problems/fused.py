@@ -52,6 +52,8 @@ class Fused:
 
 
 def _work_on(slot: str, sweep: Sweep) -> FusedWork:
-    """The work is rounded to a power of two, so that like layers share the search for a blueprint."""
-    arrays = sum(term.broadcast.is_whole for term in sweep.terms)
-    return FusedWork(slot, tuple(sorted(sweep.cuts)), arrays, 1 << sweep.work.bit_length() - 1)
+    """Summarises a sweep. Its work is rounded down to a power of two, so that like layers share a search."""
+    arrays, is_copy = sum(term.view.is_whole for term in sweep.terms), sweep.work == 1
+    return FusedWork(
+        slot, tuple(sorted(sweep.cuts)), arrays, 0 if is_copy else 1 << sweep.work.bit_length() - 1
+    )

@@ -76,9 +76,9 @@ class FusedWork(NamedTuple):
     """What a plan must know of the elementwise work that is fused to the array in one slot.
 
     Attributes:
-      cuts: those of the work's broadcasts. The axes on either side of one stay apart.
+      cuts: those of the work's views. The axes on either side of one stay apart.
       arrays: how many arrays of the slot's size it reads.
-      work: its vector instructions.
+      work: its vector instructions, which are none if it only reads a view.
     """
 
     slot: str

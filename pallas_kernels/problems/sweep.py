@@ -13,8 +13,8 @@ from jax import lax
 
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.arrays import Array
-from pallas_kernels.problems.broadcast import Broadcast, Cuts, Shape, cuts_in, shape_with
 from pallas_kernels.problems.formula import Formula, rounded_in_xla
+from pallas_kernels.problems.strided import Cuts, Shape, Strided, cuts_in, shape_with
 
 # "moments" is a two-pass variance that needs no second pass over memory. It gives a pivot near the mean, and
 # the sums of the deviations from that and of their squares.
@@ -23,10 +23,24 @@ MOMENTS = ("pivot", "first", "second")
 
 
 class Term(NamedTuple):
-    """An argument of the formula."""
+    """An argument of the formula: a merged view of a flat array.
 
-    dtype: np.dtype
-    broadcast: Broadcast
+    If it `has_offset`, an int32 operand moves the view further into the array when the kernel runs.
+    """
+
+    array: Array
+    view: Strided
+    has_offset: bool = False
+
+    @staticmethod
+    def of(dtype: np.dtype, broadcast: Strided) -> "Term":
+        """An array that is at most broadcast."""
+        return Term(Array((broadcast.count,), dtype), broadcast)
+
+    @property
+    def is_strided(self) -> bool:
+        """Whether it is transposed or sliced."""
+        return self.view.count < self.array.size or self.view.order != sorted(self.view.order)
 
 
 class Output(NamedTuple):
@@ -34,7 +48,7 @@ class Output(NamedTuple):
 
     kind: Kind
     dtype: np.dtype
-    broadcast: Broadcast
+    broadcast: Strided
 
     @property
     def accumulator(self) -> np.dtype:
@@ -59,7 +73,7 @@ class Sweep:
 
     @functools.cached_property
     def cuts(self) -> Cuts:
-        return cuts_in([term.broadcast for term in self.terms] + [output.broadcast for output in self.sinks])
+        return cuts_in([term.view for term in self.terms] + [output.broadcast for output in self.sinks])
 
     @property
     def shape(self) -> Shape:
@@ -68,8 +82,17 @@ class Sweep:
         return shape
 
     @property
+    def names(self) -> list[str]:
+        """The name of each term's array among the operands."""
+        return [f"term{i}" for i in range(len(self.terms))]
+
+    @property
     def operands(self) -> dict[str, Array]:
-        return {f"term{i}": Array((term.broadcast.count,), term.dtype) for i, term in enumerate(self.terms)}
+        terms = dict(zip(self.names, self.terms, strict=True))
+        offsets = {
+            offset_of(name): Array((), dtypes.INT32) for name, term in terms.items() if term.has_offset
+        }
+        return {name: term.array for name, term in terms.items()} | offsets
 
     @property
     def results(self) -> dict[str, Array]:
@@ -83,6 +106,11 @@ class Sweep:
     def work(self) -> int:
         """For each element, as `Operation.work` counts it."""
         return self.formula.work + len(self.results)
+
+
+def offset_of(operand: str) -> str:
+    """The name of the operand that has another's offset."""
+    return f"{operand}.offset"
 
 
 def reduction(kind: Kind, array: jax.Array, axes: Sequence[int]) -> list[jax.Array]:

@@ -100,6 +100,8 @@ class Program:
             [
                 lambda: jnp.concatenate([x, -x[..., :8]], -1),
                 lambda: x[:, ::-1, width // 4 :],
+                lambda: jnp.multiply(*jnp.split(jnp.concatenate([x, x + 1], -1), 2, -1)),
+                lambda: lax.dynamic_slice_in_dim(x, (x.sum() > 0) + 1, max(height - 2, 1), 1),
                 lambda: x.swapaxes(1, 2),
                 lambda: x.swapaxes(1, 2).reshape(x.shape),
                 lambda: x.reshape(batch, width, height, channels) * self.weight(height, 1),

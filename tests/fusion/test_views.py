@@ -8,16 +8,35 @@ import pytest
 
 from cubek_jax.primitives import fused
 from cubek_jax.programs.fusion import graph, reading, running
-from pallas_kernels.problems.broadcast import Broadcast, shape_with
+from pallas_kernels.problems.strided import Strided, shape_with
 
 
 def test_a_broadcast_is_the_same_under_any_reshape():
-    broadcast = Broadcast.of((8, 7, 7, 1, 64), (True, False, False, True, True))
-    assert broadcast == Broadcast.of((2, 4, 49, 64), (True, True, False, True))
+    broadcast = Strided.broadcast((8, 7, 7, 1, 64), (True, False, False, True, True))
+    assert broadcast == Strided.broadcast((2, 4, 49, 64), (True, True, False, True))
     assert (broadcast.count, broadcast.cuts) == (512, {64, 49 * 64})
     assert broadcast.within((8, 49, 4, 16)) == (8, 1, 4, 16)
     assert shape_with(24, frozenset({4, 12})) == (2, 3, 4)
     assert shape_with(24, frozenset({4, 6})) is None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_view_names_the_elements_that_numpy_takes(seed):
+    rng, numbers = np.random.default_rng(seed), np.arange(4 * 6 * 12).reshape(4, 6, 12)
+    view = Strided.dense(numbers.shape)
+    for _ in range(4):
+        order = rng.permutation(3)
+        ranges = [range(rng.integers(size // 2 + 1), size, rng.integers(1, 3)) for size in numbers.shape]
+        shape = (first := math.gcd(numbers.size, 2), second := math.gcd(numbers.size // first, 3), -1)
+        changes = [
+            (view.taken(order), numbers.transpose(order)),
+            (view.sliced(ranges), numbers[np.ix_(*ranges)]),
+            (view.reshaped((first, second, numbers.size // (first * second))), numbers.reshape(shape)),
+        ]
+        view, numbers = max(changes, key=lambda change: rng.random() if change[0] else -1)
+        merged = view.merged
+        places = np.tensordot(merged.strides, np.indices(merged.shape), 1) + merged.offset
+        np.testing.assert_array_equal(places.reshape(view.shape), numbers)
 
 
 def rearranged(rng, x, numpy):

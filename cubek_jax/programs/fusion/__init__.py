@@ -7,6 +7,6 @@ absorbing.py  padding, cropping and transposing that a product can do for nothin
 capturing.py  the work that needs no argument, which is done while compiling
 storing.py    which values are stored, and which are computed again wherever they are read
 grouping.py   which kernel computes each stored value and each sum
-kernels.py    a group as a problem for the CPU's routines
+kernels.py    a group as a problem for the CPU's routines, with in_place.py for the copies that it skips
 running.py    the graph as JAX operations again
 """

@@ -10,6 +10,7 @@ from typing import Any
 from cubek_jax.programs.fusion.graph import Anchor, Constant, Graph, Map, Move, Node, Pick, Readers, Rearrange
 from pallas_kernels.problems import Array, Pool, Product
 from pallas_kernels.problems.geometry import Window
+from pallas_kernels.problems.strided import Strided
 
 Margins = list[tuple[int, int]]  # What is added before and after each axis.
 
@@ -130,7 +131,7 @@ def _absorb_transpose(node: Node, name: str, problem: Product, readers: Readers)
     move = _sole_reader(_sole_reader(node, readers), readers)
     *instances, rows, columns = problem.y.shape
     is_plain = problem.slot == "y" and len(node.operands) == 2 and not problem.saved
-    if move and is_plain and move.op == Move(((columns, 1), (rows, columns))):
+    if move and is_plain and move.op == Move(Strided.dense([rows, columns]).taken([1, 0])):
         form = problem.form
         form = dataclasses.replace(form, transpose_x=not form.transpose_w, transpose_w=not form.transpose_x)
         y = Array((*instances, columns, rows), problem.y.dtype)

@@ -11,8 +11,8 @@ from jax.extend import core
 from cubek_jax.programs.fusion import views
 from cubek_jax.programs.fusion.graph import Builder, Constant, Map, Node, Reduction
 from cubek_jax.programs.fusion.views import View
-from pallas_kernels.problems.broadcast import Broadcast
 from pallas_kernels.problems.formula import Operation
+from pallas_kernels.problems.strided import Strided
 from pallas_kernels.problems.sweep import Kind
 
 # A group of up to so many channels is too short for vectors, so its statistics are kept for each channel...
@@ -23,7 +23,7 @@ _FEWEST_SHARING = 16
 _SHORT_REDUCTION = 1024
 
 # Gives a node's reduction along the axes that a broadcast lacks, if it can.
-Reducing = Callable[[Node, Broadcast], Node | None]
+Reducing = Callable[[Node, Strided], Node | None]
 
 
 def mapped(builder: Builder, operation: Operation, operands: Sequence[View], dtype: np.dtype) -> View:
@@ -52,10 +52,10 @@ def _leader(operands: Sequence[View]) -> View:
     return max(operands, key=rank)
 
 
-def _broadcast(builder: Builder, view: View) -> tuple[Node, Broadcast]:
+def _broadcast(builder: Builder, view: View) -> tuple[Node, Strided]:
     varies = _by_channel(view.shape, [stride > 0 for stride in view.strides])
     node = views.dense(builder, view.taken(axis for axis, has in enumerate(varies) if has))
-    return node, Broadcast.of(view.shape, varies)
+    return node, Strided.broadcast(view.shape, varies)
 
 
 def _by_channel(shape: Sequence[int], varies: Sequence[bool]) -> list[bool]:
@@ -89,7 +89,7 @@ def _unreduced(view: View, kind: Kind) -> View | None:
     ):
         return None
     runs = View.of(view.node.operands[0], op.broadcast.shape)
-    kept_first = runs.taken(sorted(range(len(runs.axes)), key=lambda axis: not op.broadcast.runs[axis][1]))
+    kept_first = runs.taken(sorted(range(len(runs.axes)), key=lambda axis: not op.broadcast.strides[axis]))
     order, length = view.order, op.broadcast.size // op.broadcast.count
     if math.prod(view.shape) > view.node.size or any(len(axis) > 1 for axis in view.axes):
         return None
@@ -103,8 +103,8 @@ def reduced_by(
     """The reduced axes stay, with size 1."""
     (split,), origins = views.aligned(builder, [view])
     order = [axis for axis in split.order if split.strides[axis]]
-    sizes = [split.shape[axis] for axis in order]
-    broadcast = Broadcast.of(sizes, [origins[axis] not in axes for axis in order])
+    sizes = split.taken(order).shape
+    broadcast = Strided.broadcast(sizes, [origins[axis] not in axes for axis in order])
     if not (node := view.node if broadcast.is_whole else reducing(view.node, broadcast)):
         return None
     kept = tuple(1 if origin in axes else size for origin, size in zip(origins, split.shape, strict=True))
@@ -117,14 +117,14 @@ def reduced_by(
     )
 
 
-def stages(broadcast: Broadcast) -> tuple[Broadcast, Broadcast]:
+def stages(broadcast: Strided) -> tuple[Strided, Strided]:
     """A reduction's two: down to a short group's channels, and across those. The second may be whole."""
-    sizes, varies = zip(*broadcast.runs, strict=True)
-    first = Broadcast.of(sizes, _by_channel(sizes, varies))
-    return first, Broadcast.of(first.within(sizes), varies)
+    sizes, varies = broadcast.shape, broadcast.over(broadcast.shape)
+    first = Strided.broadcast(sizes, _by_channel(sizes, varies))
+    return first, Strided.broadcast(first.within(sizes), varies)
 
 
-def reduction(builder: Builder, kind: Kind, node: Node, broadcast: Broadcast) -> Node:
+def reduction(builder: Builder, kind: Kind, node: Node, broadcast: Strided) -> Node:
     """The plain `Reducing`."""
     for stage in stages(broadcast):
         if not stage.is_whole:
@@ -132,8 +132,8 @@ def reduction(builder: Builder, kind: Kind, node: Node, broadcast: Broadcast) ->
     return node
 
 
-def kept_shape(broadcast: Broadcast) -> tuple[int, ...]:
-    return tuple(size for size, has in broadcast.runs if has)
+def kept_shape(broadcast: Strided) -> tuple[int, ...]:
+    return tuple(size for size, stride in broadcast.pieces if stride)
 
 
 @functools.cache

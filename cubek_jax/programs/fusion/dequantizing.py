@@ -24,6 +24,7 @@ from cubek_jax.programs.fusion.graph import Node
 from cubek_jax.programs.fusion.views import View
 from cubek_jax.programs.lax_rules import NotCovered
 from pallas_kernels.problems import Product, Quantized, dtypes
+from pallas_kernels.problems.strided import Strided
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Equation, Jaxpr
@@ -35,29 +36,20 @@ _FEW_ROWS = 8
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Transposed:
-    """An array whose axis `i` is axis `axes[i]` of the stored one, and whose dtype may be wider."""
-
-    stored: Codes
-    axes: tuple[int, ...] = dataclasses.field(metadata={"static": True})
-    dtype: np.dtype = dataclasses.field(metadata={"static": True})
-
-    def floats(self) -> jax.Array:
-        return quantized.dequantize(self.stored, self.dtype).transpose(self.axes)
-
-    def selected(self, axis: int, select: quantized.Select) -> "_Transposed":
-        return dataclasses.replace(self, stored=quantized.selected(self.stored, self.axes[axis], select))
-
-
-@dataclasses.dataclass(frozen=True)
 class _Weights:
-    """A view of the floats that `origin` stands for."""
+    """A view of the floats that `origin` stands for, in a `dtype` that may be wider."""
 
     origin: Codes
-    view: View
+    view: Strided = dataclasses.field(metadata={"static": True})
+    dtype: np.dtype = dataclasses.field(metadata={"static": True})
+
+    @staticmethod
+    def transposed(stored: Codes, axes: Sequence[int], dtype: np.dtype) -> "_Weights":
+        """The array whose axis `i` is axis `axes[i]` of the stored one."""
+        return _Weights(stored, Strided.dense(stored.shape).taken(axes), dtype)
 
     def in_order(self, axes: Sequence[int]) -> Codes:
-        """Stored with these axes of the view, outermost first. Unless they lie so, XLA copies the codes."""
+        """The codes with these axes of the view, outermost first. Unless they lie so, XLA copies them."""
         view = self.view.taken(axes)
         lying = sorted(view.pieces, key=lambda piece: -piece[1])
         if not view.pieces or not lying[-1][1]:
@@ -68,9 +60,19 @@ class _Weights:
             stored = quantized.transposed(stored, list(map(lying.index, view.pieces)))
         return _reshaped(stored, view.shape)
 
-    def as_it_lies(self) -> _Transposed:
+    def as_it_lies(self) -> tuple[Codes, list[int]]:
+        """The codes with the view's axes in their stored order, and the place of each axis among those."""
         order = self.view.order
-        return _Transposed(self.in_order(order), tuple(np.argsort(order).tolist()), self.view.node.dtype)
+        return self.in_order(order), np.argsort(order).tolist()
+
+    def floats(self) -> jax.Array:
+        """Dequantizes it. The floats are marked again, for whatever reads them next."""
+        stored, axes = self.as_it_lies()
+        return quantized.dequantize(stored, self.dtype).transpose(axes)
+
+    def selected(self, axis: int, select: quantized.Select) -> "_Weights":
+        stored, axes = self.as_it_lies()
+        return _Weights.transposed(quantized.selected(stored, axes[axis], select), axes, self.dtype)
 
 
 Operand = jax.Array | _Weights
@@ -101,8 +103,11 @@ def _traced(
     rule: Rule, equation: Equation, views: Sequence[View], given: Sequence[View | Quantized[Any]]
 ) -> tuple[Jaxpr, list[View]] | None:
     def function(*arrays: jax.Array | Codes) -> Sequence[jax.Array]:
-        pairs = zip(arrays, views, strict=True)
-        return rule(equation, *(_Weights(x, view) if isinstance(x, Quantized) else x for x, view in pairs))
+        operands = (
+            _Weights(x, Strided(view.axes), view.node.dtype) if isinstance(x, Quantized) else x
+            for x, view in zip(arrays, views, strict=True)
+        )
+        return rule(equation, *operands)
 
     def typed(view: View) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(view.shape, view.node.dtype)
@@ -131,10 +136,8 @@ def _reshaped(x: Codes, shape: tuple[int, ...]) -> Codes:
     return reshaped
 
 
-def _floats(x: Operand | _Transposed) -> jax.Array:
-    """Marked again, for whatever reads them next."""
-    x = x.as_it_lies() if isinstance(x, _Weights) else x
-    return x.floats() if isinstance(x, _Transposed) else x
+def _floats(x: Operand) -> jax.Array:
+    return x.floats() if isinstance(x, _Weights) else x
 
 
 def _as_type(x: Codes, dtype: np.dtype) -> Codes:
@@ -167,21 +170,20 @@ def _product(equation: Equation, *leaves: Operand) -> list[jax.Array]:
         form = form.transposed(name) if is_transposed else form
         if not form.takes_quantized(name, stored):
             raise NotCovered("its bytes or blocks lie across taps or groups")
-        has_few_rows = problem.products <= _FEW_ROWS * view.node.size
+        has_few_rows = problem.products <= _FEW_ROWS * view.count
         operands[name] = _as_type(stored, stored.quantization.working_dtype) if has_few_rows else stored
     return list(dataclasses.replace(options, form=form).bind(operands).values())
 
 
 @_rule("convert_element_type")
 def _convert(equation: Equation, x: _Weights) -> list[jax.Array]:
-    dtype, transposed = jaxprs.aval(equation.outvars[0]).dtype, x.as_it_lies()
-    stored = transposed.stored
+    dtype, stored = jaxprs.aval(equation.outvars[0]).dtype, x.origin
     if dtype not in dtypes.FLOATS:
         raise NotCovered("no kernel unpacks to that dtype")
     is_widened = jnp.promote_types(stored.dtype, dtype) == dtype
     if not (is_widened or stored.dtype == np.float32):
         raise NotCovered("it would round twice")
-    return [_Transposed(stored if is_widened else _as_type(stored, dtype), transposed.axes, dtype).floats()]
+    return [_Weights(stored if is_widened else _as_type(stored, dtype), x.view, dtype).floats()]
 
 
 # Lookups.
@@ -203,7 +205,7 @@ def _slice(equation: Equation, x: _Weights) -> list[jax.Array]:
     start, limit = parameters["start_indices"][axis], parameters["limit_indices"][axis]
     step = parameters["strides"][axis] if parameters["strides"] else 1
     select = lambda array, own: lax.slice_in_dim(array, start, limit, step, own)  # noqa: E731
-    return [x.as_it_lies().selected(axis, select).floats()]
+    return [x.selected(axis, select).floats()]
 
 
 @_rule("split")
@@ -220,15 +222,14 @@ def _dynamic_slice(equation: Equation, x: _Weights, *starts: jax.Array) -> list[
     def select(array: jax.Array, own: int) -> jax.Array:
         return lax.dynamic_slice_in_dim(array, starts[axis], sizes[axis], own, allow_negative_indices=False)
 
-    return [x.as_it_lies().selected(axis, select).floats()]
+    return [x.selected(axis, select).floats()]
 
 
 @_rule("rev")
 def _reverse(equation: Equation, x: _Weights) -> list[jax.Array]:
-    transposed = x.as_it_lies()
     for axis in equation.params["dimensions"]:
-        transposed = transposed.selected(axis, jnp.flip)
-    return [transposed.floats()]
+        x = x.selected(axis, jnp.flip)
+    return [x.floats()]
 
 
 @_rule("gather")
@@ -253,18 +254,14 @@ def _gather(equation: Equation, x: _Weights, indices: jax.Array) -> list[jax.Arr
         [i for i in range(rows.ndim) if i not in whole] + whole,
         jaxprs.aval(equation.outvars[0]).shape,
     )
-    transposed, fills = (
-        x.as_it_lies().selected(axis, select),
-        parameters["mode"] == lax.GatherScatterMode.FILL_OR_DROP,
-    )
-    if fills and np.isnan(
-        parameters["fill_value"]
-    ):  # Its scale says so, and a product may still read the codes.
-        stored, own = transposed.stored, transposed.axes[axis]
-        is_missing = jnp.expand_dims(rows.ravel() < 0, [other for other in range(rank) if other != own])
+    x, fills = x.selected(axis, select), parameters["mode"] == lax.GatherScatterMode.FILL_OR_DROP
+    # A NaN goes into the row's scale, so that a product may still read the codes.
+    if fills and np.isnan(parameters["fill_value"]):
+        stored, axes = x.as_it_lies()
+        is_missing = jnp.expand_dims(rows.ravel() < 0, [own for own in range(rank) if own != axes[axis]])
         stored = dataclasses.replace(stored, scales=jnp.where(is_missing, np.nan, stored.scales))
-        transposed, fills = dataclasses.replace(transposed, stored=stored), False
-    floats = jnp.moveaxis(transposed.floats(), axis, 0).reshape([shape[place] for place in order])
+        x, fills = _Weights.transposed(stored, axes, x.dtype), False
+    floats = jnp.moveaxis(x.floats(), axis, 0).reshape([shape[place] for place in order])
     floats = floats.transpose(np.argsort(order))
     return [
         jnp.where(rows < 0, np.asarray(parameters["fill_value"], floats.dtype), floats) if fills else floats
@@ -274,11 +271,12 @@ def _gather(equation: Equation, x: _Weights, indices: jax.Array) -> list[jax.Arr
 # Control flow. The codes go in, and are dequantized inside.
 
 
-def _as_they_lie(operands: Sequence[Operand]) -> list[jax.Array | _Transposed]:
-    return [x.as_it_lies() if isinstance(x, _Weights) else x for x in operands]
+def _as_they_lie(operands: Sequence[Operand]) -> list[Operand]:
+    """With any reshape of the codes done now, outside the body."""
+    return [_Weights.transposed(*x.as_it_lies(), x.dtype) if isinstance(x, _Weights) else x for x in operands]
 
 
-def _calling(jaxpr: Jaxpr, *operands: Operand | _Transposed) -> list[jax.Array]:
+def _calling(jaxpr: Jaxpr, *operands: Operand) -> list[jax.Array]:
     return jax.core.eval_jaxpr(*jaxprs.opened(jaxpr), *map(_floats, operands))
 
 
@@ -293,28 +291,25 @@ def _scan(equation: Equation, *operands: Operand) -> list[jax.Array]:
     parameters, (fixed, carried) = equation.params, jaxprs.scan_operands(equation)
     constants, sliced = _as_they_lie(operands[:fixed]), fixed + carried
 
-    def step(
-        state: list[jax.Array], layers: list[jax.Array | _Transposed]
-    ) -> tuple[list[jax.Array], list[jax.Array]]:
+    def step(state: list[jax.Array], layers: list[Operand]) -> tuple[list[jax.Array], list[jax.Array]]:
         results = _calling(parameters["jaxpr"], *constants, *state, *layers)
         return results[:carried], results[carried:]
 
-    stacks = [_stack(x.as_it_lies()) if isinstance(x, _Weights) else x for x in operands[sliced:]]
+    stacks = [_stack(x) if isinstance(x, _Weights) else x for x in operands[sliced:]]
     options = {name: parameters[name] for name in ("length", "reverse", "unroll")}
     state, stacked = lax.scan(step, _state(operands[fixed:sliced]), stacks, **options)
     return [*state, *stacked]
 
 
-def _stack(x: _Transposed) -> _Transposed:
-    """With the axes of one layer, and leaves that both have the axis of the layers."""
-    stored, (first, *others) = x.stored, x.axes
+def _stack(x: _Weights) -> _Weights:
+    """A stack as `scan` takes it: with the view of one layer, and the layers' axis in both leaves."""
+    stored, (first, *others) = x.as_it_lies()
     quantization, layers = stored.quantization, stored.shape[0]
-    if first or not others or (quantization.block_size and quantization.axis == -len(x.axes)):
+    if first or not others or (quantization.block_size and quantization.axis == -len(stored.shape)):
         raise NotCovered("its layers share bytes or blocks")
     scales = jnp.broadcast_to(stored.scales, (layers, *stored.scales.shape[1:]))
-    return _Transposed(
-        dataclasses.replace(stored, scales=scales), tuple(axis - 1 for axis in others), x.dtype
-    )
+    layer = Strided.dense(stored.shape).taken(others)
+    return _Weights(dataclasses.replace(stored, scales=scales), layer, x.dtype)
 
 
 @_rule("while")

@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_kernels.problems import Pool, Product, dtypes
-from pallas_kernels.problems.broadcast import Broadcast, Shape
 from pallas_kernels.problems.formula import Operation, Scalar
+from pallas_kernels.problems.strided import Shape, Strided
 from pallas_kernels.problems.sweep import Kind
 from pallas_kernels.support.jaxprs import Equation
 
@@ -38,7 +38,7 @@ class Map:
     """An elementwise operation, with each operand broadcast over the result."""
 
     operation: Operation
-    broadcasts: tuple[Broadcast, ...]
+    broadcasts: tuple[Strided, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +46,22 @@ class Reduction:
     """Along the axes that `broadcast` lacks. Moments have three results."""
 
     kind: Kind
-    broadcast: Broadcast
+    broadcast: Strided
 
 
 @dataclasses.dataclass(frozen=True)
 class Move:
-    """A transposed or broadcast copy: the size of each of its axes, and that axis's stride in the operand."""
+    """A copy of a merged view of its operand, which is transposed or broadcast."""
 
-    pieces: tuple[tuple[int, int], ...]
+    view: Strided
+
+
+@dataclasses.dataclass(frozen=True)
+class Offset:
+    """A `dynamic_slice`'s start in a flat array: each operand, clamped to its limit, times its stride."""
+
+    limits: tuple[int, ...]
+    strides: tuple[int, ...]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +94,7 @@ class Pick:
     number: int
 
 
-Op = Argument | Captured | Constant | Map | Reduction | Move | Rearrange | Anchor | Opaque | Pick
+Op = Argument | Captured | Constant | Map | Reduction | Move | Offset | Rearrange | Anchor | Opaque | Pick
 
 
 @dataclasses.dataclass(eq=False, repr=False)

@@ -12,12 +12,12 @@ from collections.abc import Collection, Iterable
 
 from cubek_jax.programs.fusion import storing
 from cubek_jax.programs.fusion.graph import Anchor, Map, Node, Readers, Reduction, in_order
-from pallas_kernels.problems.broadcast import Broadcast, Cuts, cuts_in, shape_with
+from pallas_kernels.problems.strided import Cuts, Strided, cuts_in, shape_with
 
 # These bound the code of one kernel, and the reductions that it keeps in registers.
 _MOST_WORK, _MOST_MEMBERS = 256, 10
 
-Leaf = tuple[Node, Broadcast]
+Leaf = tuple[Node, Strided]
 
 
 @dataclasses.dataclass(eq=False)

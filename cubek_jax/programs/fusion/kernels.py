@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax.typing import ArrayLike
 
 from cubek_jax.programs import gains
-from cubek_jax.programs.fusion import grouping, storing
+from cubek_jax.programs.fusion import grouping, in_place, storing
 from cubek_jax.programs.fusion.graph import (
     Anchor,
     Captured,
@@ -20,8 +20,8 @@ from cubek_jax.programs.fusion.graph import (
 )
 from cubek_jax.programs.fusion.grouping import Group, Leaf
 from pallas_kernels.problems import Fused, Problem, Product, Sweep, dtypes
-from pallas_kernels.problems.broadcast import Broadcast
 from pallas_kernels.problems.formula import Formula, Source, Step
+from pallas_kernels.problems.strided import Cuts, Strided
 from pallas_kernels.problems.sweep import Output, Term
 
 
@@ -95,6 +95,10 @@ def _read_from_memory(readers: Readers, inlined: Collection[Node], groups: Seque
     return outside
 
 
+def _whole(node: Node) -> Leaf:
+    return node, Strided.whole(node.size)
+
+
 class _Writer(NamedTuple):
     readers: Readers
     inlined: Collection[Node]
@@ -111,8 +115,9 @@ class _Writer(NamedTuple):
         results = dict(self._picks(anchor, list(core.results)))
         prologues, all_terms, computed, constants = [], [], set(), {}
         for name, place in places.items():
-            if (operand := anchor.operands[place]) in self.inlined:
-                sweep, terms = self._sweep([operand], [operand])
+            operand, cuts = anchor.operands[place], storing.cuts_for(core, core.operands[name].shape)
+            if operand in self.inlined or in_place.source(operand, self.readers, cuts.issuperset):
+                sweep, terms = self._sweep([operand] * (operand in self.inlined), [operand], cuts)
                 prologues.append((name, sweep))
                 all_terms += terms
                 computed.add(place)
@@ -124,7 +129,9 @@ class _Writer(NamedTuple):
         if members:
             own = results.pop("result")
             roots = [node for node in (own, *members) if node in self.read_from_memory]
-            epilogue, (_, *epilogue_terms) = self._sweep(members, roots, (own, Broadcast.whole(own.size)))
+            epilogue, (_, *epilogue_terms) = self._sweep(
+                members, roots, storing.cuts_for(core, core.result.shape), own
+            )
             all_terms += epilogue_terms
             results |= self._results(epilogue, roots)
         problem = Fused(core, tuple(prologues), epilogue, tuple(constants)) if computed or epilogue else core
@@ -135,36 +142,37 @@ class _Writer(NamedTuple):
         return isinstance(reader, Product) and len(self.readers[captured]) <= storing.MOST_COPIES
 
     def _sweep(
-        self, members: Sequence[Node], roots: Sequence[Node], *first: Leaf
+        self, members: Sequence[Node], roots: Sequence[Node], cuts: Cuts | None = None, *sums: Node
     ) -> tuple[Sweep, list[Node]]:
-        """The sweep that evaluates the members and gives the roots, and its terms."""
+        """The sweep that evaluates the members and gives the roots, and its operands.
+
+        In an anchor it may have only certain `cuts`, and in its epilogue the anchor's `sums` come first.
+        """
         steps, leaves = grouping.expanded(members, self.inlined)
-        terms = [leaf for leaf in dict.fromkeys([*first, *leaves]) if not isinstance(leaf[0].op, Constant)]
-        maps = [(node, node.op) for node in steps if isinstance(node.op, Map)]
-        values = [*terms, *((node, Broadcast.whole(node.size)) for node, _ in maps)]
-        numbers = {leaf: number for number, leaf in enumerate(values)}
+        leaves = [*map(_whole, sums if members else roots), *leaves]
+        leaves = [leaf for leaf in dict.fromkeys(leaves) if not isinstance(leaf[0].op, Constant)]
+        maps = {node: node.op for node in steps if isinstance(node.op, Map)}
+        numbers = {leaf: number for number, leaf in enumerate([*leaves, *map(_whole, maps)])}
 
         def source(leaf: Leaf) -> Source:
             return leaf[0].op.scalar if isinstance(leaf[0].op, Constant) else numbers[leaf]
 
         lines = [
-            Step(op.operation, tuple(map(source, storing.broadcast_operands(node)))) for node, op in maps
+            Step(op.operation, tuple(map(source, storing.broadcast_operands(node))))
+            for node, op in maps.items()
         ]
         swept = [root.operands[0] if isinstance(root.op, Reduction) else root for root in roots]
-        results = tuple(numbers[node, Broadcast.whole(node.size)] for node in swept)
-        shared = [numbers[node, Broadcast.whole(node.size)] for node, _ in maps if self._is_rounded(node)]
         # An anchor's sums come straight from its registers.
-        formula = Formula(tuple(lines), results, (*range(len(first)), *shared))
-        outputs = [
+        rounded = [numbers[_whole(node)] for node in (*sums, *filter(self._is_rounded, maps))]
+        formula = Formula(tuple(lines), tuple(numbers[_whole(node)] for node in swept), tuple(rounded))
+        outputs = tuple(
             Output(root.op.kind, node.dtype, root.op.broadcast)
             if isinstance(root.op, Reduction)
-            else Output("store", node.dtype, Broadcast.whole(node.size))
+            else Output("store", node.dtype, Strided.whole(node.size))
             for root, node in zip(roots, swept, strict=True)
-        ]
-        sweep = Sweep(
-            formula, tuple(Term(node.dtype, broadcast) for node, broadcast in terms), tuple(outputs)
         )
-        return sweep, [node for node, _ in terms]
+        sweep = Sweep(formula, tuple(Term.of(node.dtype, broadcast) for node, broadcast in leaves), outputs)
+        return in_place.reading(sweep, [node for node, _ in leaves], self.readers, cuts)
 
     def _is_rounded(self, node: Node) -> bool:
         """Whether it might be contracted for one reader, while another or its stored copy has it rounded."""

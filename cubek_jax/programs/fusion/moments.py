@@ -17,8 +17,8 @@ from cubek_jax.programs.fusion import arithmetic, storing, views
 from cubek_jax.programs.fusion.graph import Builder, Map, Move, Node, Pick, Reduction
 from cubek_jax.programs.fusion.views import View
 from pallas_kernels.problems import dtypes
-from pallas_kernels.problems.broadcast import Broadcast, Shape, cuts_in, shape_with
 from pallas_kernels.problems.formula import Operation
+from pallas_kernels.problems.strided import Shape, Strided, cuts_in, shape_with
 from pallas_kernels.problems.sweep import MOMENTS
 
 # How many operations may lie between the deviations and their sum. A variance's derivative has about four.
@@ -31,7 +31,7 @@ class _Deviations(NamedTuple):
     x: Node
     mean: Node
     broadcast_mean: Node
-    fine: Broadcast
+    fine: Strided
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Sums:
     builder: Builder
     depth: int = _NEAR
 
-    def of(self, node: Node, broadcast: Broadcast) -> Node:
+    def of(self, node: Node, broadcast: Strided) -> Node:
         """The sum along the axes that `broadcast` lacks."""
         return (
             self._of_squares(node, broadcast)
@@ -47,7 +47,7 @@ class Sums:
             or arithmetic.reduction(self.builder, "sum", node, broadcast)
         )
 
-    def _of_squares(self, node: Node, broadcast: Broadcast) -> Node | None:
+    def _of_squares(self, node: Node, broadcast: Strided) -> Node | None:
         if not (_is_square(node) and (deviations := self._deviations(node.operands[0], broadcast))):
             return None
         # On an array that is left to XLA, two passes take less time than the arithmetic here.
@@ -62,7 +62,7 @@ class Sums:
         total = self._where_finite(squares, self._apply(lax.max_p, squares, 0), overflowed)
         return views.dense(self.builder, self._across_channels(total, broadcast))
 
-    def _with_residue(self, node: Node, broadcast: Broadcast) -> Node | None:
+    def _with_residue(self, node: Node, broadcast: Strided) -> Node | None:
         """The sum, if it is a residue, or if it joins cotangents of which one is."""
         if node.name == "neg":
             return self._negated(node, broadcast, self._deeper._with_residue)
@@ -78,7 +78,7 @@ class Sums:
         ]
         return views.dense(self.builder, self._apply(lax.add_p, *filter(None, totals)))
 
-    def _residue(self, node: Node, broadcast: Broadcast) -> Node | None:
+    def _residue(self, node: Node, broadcast: Strided) -> Node | None:
         """The sum of deviations whose moments are known, under any factors that are constant along it."""
         if deviations := self._deviations(node, broadcast):
             if not self.builder.find(Reduction("moments", deviations.fine), deviations.x):
@@ -95,22 +95,22 @@ class Sums:
             is_constant = not any(stride for axis in axes for _, stride in factor.axes[axis])
             if is_constant and (residue := self._along(term, axes, self._deeper._residue)):
                 kept = tuple(() if i in axes else own for i, own in enumerate(factor.axes))
-                factor = View(factor.node, kept)
+                factor = View(kept, factor.node)
                 # Under an infinite factor, terms of both signs add up to a NaN.
                 poison = self._apply(lax.sub_p, factor, factor)
                 product = self._apply(lax.mul_p, factor, residue)
                 return views.dense(self.builder, self._apply(lax.add_p, product, poison))
         return None
 
-    def _negated(self, node: Node, broadcast: Broadcast, reducing: arithmetic.Reducing) -> Node | None:
+    def _negated(self, node: Node, broadcast: Strided, reducing: arithmetic.Reducing) -> Node | None:
         terms, axes = self._terms(node, broadcast)
         total = self._along(terms[0], axes, reducing) if terms else None
         return views.dense(self.builder, self._apply(lax.neg_p, total)) if total else None
 
-    def _deviations(self, node: Node, broadcast: Broadcast) -> _Deviations | None:
+    def _deviations(self, node: Node, broadcast: Strided) -> _Deviations | None:
         """The node as an array less its own mean along the axes that `broadcast` lacks, if it is that."""
         builder, (fine, across) = self.builder, arithmetic.stages(broadcast)
-        is_difference = node.op == Map(Operation(lax.sub_p), (Broadcast.whole(node.size), fine))
+        is_difference = node.op == Map(Operation(lax.sub_p), (Strided.whole(node.size), fine))
         if not is_difference or node.dtype not in dtypes.FLOATS[:2]:
             return None
         x, broadcast_mean = node.operands
@@ -125,7 +125,7 @@ class Sums:
             ("mul", (builder.constant(1 / population, x.dtype), total)),
         ]
         if not is_mean or broadcast_mean is not views.dense(
-            builder, View.broadcast(mean, across, across.shape)
+            builder, views.broadcast_to(mean, across, across.shape)
         ):
             return None
         return _Deviations(x, mean, broadcast_mean, fine)
@@ -141,12 +141,12 @@ class Sums:
         moved = self._apply(lax.add_p, first, self._apply(lax.mul_p, shift, fine.size // fine.count))
         return shift, first, second, moved
 
-    def _across_channels(self, view: View, broadcast: Broadcast) -> View:
+    def _across_channels(self, view: View, broadcast: Strided) -> View:
         """The second stage of a sum."""
         node, (_, across) = views.dense(self.builder, view), arithmetic.stages(broadcast)
         return View.of(node if across.is_whole else arithmetic.reduction(self.builder, "sum", node, across))
 
-    def _terms(self, node: Node, broadcast: Broadcast) -> tuple[list[View], list[int]]:
+    def _terms(self, node: Node, broadcast: Strided) -> tuple[list[View], list[int]]:
         """A map's operands in one shape, and the axes of that to sum. None are given if it is too deep."""
         assert isinstance(node.op, Map)
         shape = shape_with(node.size, cuts_in([broadcast, *node.op.broadcasts]))
@@ -176,13 +176,12 @@ class Sums:
         return arithmetic.applied(self.builder, lax.select_n_p, is_finite, otherwise, finite)
 
 
-def _unmoved(node: Node, broadcast: Broadcast, shape: Shape) -> View:
+def _unmoved(node: Node, broadcast: Strided, shape: Shape) -> View:
     """A map's operand. A group's statistic was copied for each channel, which hides that it is constant."""
-    if isinstance(node.op, Move) and not broadcast.is_whole:
-        source = View(node.operands[0], tuple((piece,) for piece in node.op.pieces))
-        if view := source.reshaped(broadcast.within(shape)):
-            return view.placed(shape, range(len(shape)))
-    return View.broadcast(node, broadcast, shape)
+    source = View(node.op.view.axes, node.operands[0]) if isinstance(node.op, Move) else None
+    if source and not broadcast.is_whole and (view := source.reshaped(broadcast.within(shape))):
+        return view.placed(shape, range(len(shape)))
+    return views.broadcast_to(node, broadcast, shape)
 
 
 def _is_square(node: Node) -> bool:

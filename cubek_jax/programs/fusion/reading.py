@@ -237,7 +237,7 @@ def _converted(reader: _Reader, x: View, dtype: np.dtype) -> View:
         return x
     if (value := arithmetic.constant_of(x)) is not None and dtypes.is_float(dtype):
         with np.errstate(over="ignore"):
-            return View(reader.constant(value, dtype), x.axes)
+            return View(x.axes, reader.constant(value, dtype))
     return arithmetic.mapped(reader, Operation.conversion(dtype), [x], dtype)
 
 
@@ -264,7 +264,7 @@ def _equal(reader: _Reader, equation: Equation, x: View, y: View) -> list[View]:
         return [equal]
     nodes, broadcasts = zip(*(pairs if pairs[0] == (term, broadcast) else pairs[::-1]), strict=True)
     op = Map(Operation(lax.ge_p if extreme.op.operation.name == "max" else lax.le_p), broadcasts)
-    return [View(reader.node(op, nodes, extreme.shape, node.dtype, node.is_activation), equal.axes)]
+    return [View(equal.axes, reader.node(op, nodes, extreme.shape, node.dtype, node.is_activation))]
 
 
 @_rule("reduce_sum", "reduce_max", "reduce_min")

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from cubek_jax.primitives import fused
@@ -14,7 +15,7 @@ from cubek_jax.programs.fusion import storing
 from cubek_jax.programs.fusion.graph import Graph, Node, in_order
 from cubek_jax.programs.fusion.kernels import Kernel
 from pallas_kernels.problems import dtypes, formula, sweep
-from pallas_kernels.problems.broadcast import Shape, cuts_of
+from pallas_kernels.problems.strided import Shape, cuts_of
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
 
@@ -106,11 +107,20 @@ def _in_lax(node: Node, operands: Sequence[Value]) -> Value:
             axes = [axis for axis, has in enumerate(broadcast.over(shape)) if not has]
             results = sweep.reduction(kind, _shaped(operands[0], shape), axes)
             return results if kind == "moments" else results[0]
-        case nodes.Move(pieces):
-            order = sorted((i for i, (_, stride) in enumerate(pieces) if stride), key=lambda i: -pieces[i][1])
-            source = _shaped(operands[0], tuple(pieces[i][0] for i in order))
-            transposed = lax.transpose(source, [order.index(i) for i in sorted(order)])
-            return lax.broadcast_in_dim(transposed, [size for size, _ in pieces], sorted(order))
+        case nodes.Move(view):
+            order = [axis for axis in view.order if view.strides[axis]]
+            source = _shaped(operands[0], view.taken(order).shape)
+            transposed = lax.transpose(source, [order.index(axis) for axis in sorted(order)])
+            return lax.broadcast_in_dim(transposed, view.shape, sorted(order))
+        case nodes.Offset(limits, strides):
+            starts = [_shaped(start, ()) for start in operands]
+            clamped = (
+                jnp.clip(x, 0, min(limit, jnp.iinfo(x.dtype).max))
+                for x, limit in zip(starts, limits, strict=True)
+            )
+            return sum(
+                start.astype(np.int32) * stride for start, stride in zip(clamped, strides, strict=True)
+            )
         case nodes.Rearrange(operation, shapes):
             results = operation.primitive.bind(*map(_shaped, operands, shapes), **dict(operation.parameters))
             return results if operation.primitive.multiple_results else [results]

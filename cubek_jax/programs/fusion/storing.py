@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from cubek_jax.programs.fusion.graph import Anchor, Map, Node, Readers, Reduction
 from pallas_kernels import native
 from pallas_kernels.problems import Pool, Product, Quantized
-from pallas_kernels.problems.broadcast import Broadcast, Cuts, cuts_in, cuts_of, shape_with
 from pallas_kernels.problems.formula import PRIMITIVES
 from pallas_kernels.problems.geometry import MAX_AXIS
+from pallas_kernels.problems.strided import Cuts, Strided, cuts_in, cuts_of, shape_with
 
 # XLA reduces or broadcasts a smaller array in about a microsecond.
-_SMALLEST = 1 << 12
+SMALLEST = 1 << 12
 # In elements. Along a shorter last axis, most of a vector would be idle.
 _SHORTEST_ROW = 8
 # A core moves an f32 to or from memory in the time of about 20 vector instructions on it.
@@ -43,10 +43,11 @@ def is_swept(node: Node) -> bool:
         return False
     size, cuts = broadcasts[0].size, cuts_in(broadcasts)
     is_by_channel = isinstance(node.op, Map) and not cuts
-    return (is_by_channel or size >= _SMALLEST) and size <= MAX_AXIS and _has_shape(size, cuts)
+    return (is_by_channel or size >= SMALLEST) and size <= MAX_AXIS and has_shape(size, cuts)
 
 
-def _has_shape(size: int, cuts: Cuts) -> bool:
+def has_shape(size: int, cuts: Cuts) -> bool:
+    """Whether some shape has all the cuts, and rows that are long enough for vectors."""
     shape = shape_with(size, cuts)
     return shape is not None and shape[-1] >= _SHORTEST_ROW
 
@@ -74,9 +75,9 @@ def cuts_for(problem: Product | Pool, shape: Sequence[int]) -> Cuts:
     )
 
 
-def broadcast_operands(node: Node) -> Iterator[tuple[Node, Broadcast]]:
+def broadcast_operands(node: Node) -> Iterator[tuple[Node, Strided]]:
     """Those of a map or a reduction."""
-    broadcasts = node.op.broadcasts if isinstance(node.op, Map) else [Broadcast.whole(node.operands[0].size)]
+    broadcasts = node.op.broadcasts if isinstance(node.op, Map) else [Strided.whole(node.operands[0].size)]
     return zip(node.operands, broadcasts, strict=True)
 
 
@@ -107,7 +108,7 @@ def inlined(readers: Readers) -> set[Node]:
         expression = _expression(node, expressions)
         size = node.operands[0].size if isinstance(node.op, Reduction) else node.size
         is_too_long = expression.work > _LONGEST_FORMULA or len(expression.arrays) > _MOST_ARRAYS
-        if is_too_long or not _has_shape(size, expression.cuts):
+        if is_too_long or not has_shape(size, expression.cuts):
             for operand in node.operands:
                 expressions.pop(operand, None)
             expression = _expression(node, expressions)

@@ -23,8 +23,8 @@ from cubek_jax.programs.fusion.graph import (
     Reduction,
 )
 from pallas_kernels.problems import Array, Product, dtypes
-from pallas_kernels.problems.broadcast import Broadcast
 from pallas_kernels.problems.formula import Operation
+from pallas_kernels.problems.strided import Strided
 
 _BF16, _F32 = np.dtype(jnp.bfloat16), dtypes.FLOAT32
 # These ask for the rounded value: they read its bits, or jump where it does.
@@ -72,7 +72,7 @@ def widened(graph: Graph) -> Graph:
     def converted(node: Node, dtype: np.dtype) -> Node:
         if isinstance(node.op, Constant):
             return builder.constant(node.op.scalar.value, dtype)
-        op = Map(Operation.conversion(dtype), (Broadcast.whole(node.size),))
+        op = Map(Operation.conversion(dtype), (Strided.whole(node.size),))
         return node if node.dtype == dtype else copied(node, op, [node], dtype)
 
     def widened_operand(node: Node) -> Node:

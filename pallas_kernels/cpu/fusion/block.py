@@ -39,10 +39,10 @@ from pallas_kernels.language.indices import (
     steps,
 )
 from pallas_kernels.problems import Results, dtypes
-from pallas_kernels.problems.broadcast import Broadcast, Shape
 from pallas_kernels.problems.formula import Formula
 from pallas_kernels.problems.geometry import cdiv
-from pallas_kernels.problems.sweep import Kind, Sweep
+from pallas_kernels.problems.strided import Shape, Strided
+from pallas_kernels.problems.sweep import Kind, Sweep, Term
 
 # Enough rows to make little of merging their reductions, and few enough for the prefetcher to follow each.
 _RUN = 8
@@ -137,7 +137,7 @@ class Blocks:
             )
             for i, output in enumerate(self.sweep.sinks)
         )
-        terms = (varying(term.broadcast, self.shape) for term in self.sweep.terms)
+        terms = (varying(term.view, self.shape) for term in self.sweep.terms)
         return Loops(
             factors.dynamic(self.sweep.formula),
             tuple(terms),
@@ -148,12 +148,8 @@ class Blocks:
 
     @property
     def operands(self) -> dict[str, Blocked]:
-        return {
-            name: Blocked(broadcast_spans(self.spans, varies), term.dtype)
-            for name, term, varies in zip(
-                self.sweep.operands, self.sweep.terms, self.loops.terms, strict=True
-            )
-        }
+        terms = zip(self.sweep.names, self.sweep.terms, strict=True)
+        return {name: blocked_term(term, self.spans) for name, term in terms}
 
     @functools.cached_property
     def partial_results(self) -> dict[str, Blocked]:
@@ -185,7 +181,7 @@ class Blocks:
 
     def one_block(self, dtype: np.dtype, varies: Varies) -> Blocked:
         return Blocked.whole(
-            [1 if along.length is None else along.length for along in broadcast_spans(self.spans, varies)],
+            [1 if along.length is None else along.length for along in _broadcast_spans(self.spans, varies)],
             dtype,
         )
 
@@ -213,15 +209,28 @@ class Blocks:
         return functools.reduce(np.multiply, np.ix_(*lengths))
 
 
-def varying(broadcast: Broadcast, shape: Shape, is_output: bool = False) -> Varies:
-    """Along a batch of one, as it most likely would along a larger one, so that the two have one kernel."""
-    first, *others = broadcast.over(shape)
-    return first or (shape[0] == 1 and bool(others) and (is_output or broadcast.is_whole)), *others
+def varying(view: Strided, shape: Shape, is_output: bool = False) -> Varies:
+    """The axes along which a view varies.
+
+    Along a batch of one it does as it most likely would along a larger one, so that the two have one kernel.
+    """
+    first, *others = view.over(shape)
+    return first or (shape[0] == 1 and bool(others) and (is_output or view.is_whole)), *others
 
 
-def broadcast_spans(spans: Sequence[Span], varies: Varies) -> tuple[Span, ...]:
-    """Those of an array that lacks some of the axes."""
+def _broadcast_spans(spans: Sequence[Span], varies: Varies) -> tuple[Span, ...]:
+    """The spans of an array that lacks some of the axes."""
     return tuple(along if has else Span.whole(1) for along, has in zip(spans, varies, strict=True))
+
+
+def blocked_term(term: Term, spans: Sequence[Span]) -> Blocked:
+    """A term of a sweep whose elements are cut into blocks by these spans."""
+    shape = tuple(value(along.size) for along in spans)
+    own = Blocked(_broadcast_spans(spans, varying(term.view, shape)), term.array.dtype)
+    if not term.is_strided:
+        return own
+    strides = [Dynamic(stride) if stride > 1 else 1 for stride in term.view.strides_in(shape)]
+    return dataclasses.replace(own, strides=tuple(strides), offset=Dynamic(term.view.offset))
 
 
 def _merged_moments(

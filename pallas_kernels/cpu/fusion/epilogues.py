@@ -96,7 +96,7 @@ def with_epilogue(kernel: Kernel, blocks: Blocks) -> Kernel:
     sweep, dtype = blocks.sweep, kernel.outputs["result"].dtype
     _, *named = ((f"epilogue.{name}", blocked) for name, blocked in blocks.operands.items())
     terms, scratch = dict(named), blocks.scratch
-    whole = [name for name, term in zip(terms, sweep.terms[1:], strict=True) if term.broadcast.is_whole]
+    whole = [name for name, term in zip(terms, sweep.terms[1:], strict=True) if term.view.is_whole]
     stored = [name for name in sweep.results if name not in scratch]
     if _fits_registers(sweep):
         finishing = _Finishing(blocks.loops.formula, dtype, stored, list(terms), blocks.loops.terms[1:])

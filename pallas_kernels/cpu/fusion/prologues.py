@@ -7,10 +7,10 @@ import jax
 from jax import lax
 from jax.tree_util import Partial
 
-from pallas_kernels.cpu.blocks import Blocked, Coordinates
+from pallas_kernels.cpu.blocks import Coordinates
 from pallas_kernels.cpu.call import Kernel
 from pallas_kernels.cpu.fusion import factors
-from pallas_kernels.cpu.fusion.block import Varies, broadcast_spans, varying
+from pallas_kernels.cpu.fusion.block import Varies, blocked_term, varying
 from pallas_kernels.language.indices import Indexer, Ref, Refs, int32
 from pallas_kernels.problems import Sweep
 from pallas_kernels.problems.arrays import plain
@@ -20,12 +20,11 @@ from pallas_kernels.support.compat.private import Slice
 
 def with_prologue(kernel: Kernel, name: str, sweep: Sweep) -> Kernel:
     """The kernel that takes the sweep's terms in place of its input `name`."""
-    whole, names = plain(kernel.inputs[name]), [f"{name}.{own}" for own in sweep.operands]
-    varies = [varying(term.broadcast, whole.shape) for term in sweep.terms]
+    whole, names = plain(kernel.inputs[name]), [f"{name}.{own}" for own in sweep.names]
+    varies = [varying(term.view, whole.shape) for term in sweep.terms]
     inputs = {own: blocked for own, blocked in kernel.inputs.items() if own != name}
-    for own, term, along in zip(names, sweep.terms, varies, strict=True):
-        inputs[own] = Blocked(broadcast_spans(whole.spans, along), term.dtype)
-    are_whole = [term.broadcast.is_whole for term in sweep.terms]
+    inputs |= {own: blocked_term(term, whole.spans) for own, term in zip(names, sweep.terms, strict=True)}
+    are_whole = [term.view.is_whole for term in sweep.terms]
     computed = Computed(factors.dynamic(sweep.formula), names, varies, are_whole)
     return kernel._replace(body=Partial(_body, kernel.body, name, computed), inputs=inputs)
 

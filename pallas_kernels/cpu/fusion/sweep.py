@@ -21,10 +21,10 @@ from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Elementwise, Operands, Reduction, Results, Sweep, dtypes
-from pallas_kernels.problems.broadcast import Broadcast, Shape
 from pallas_kernels.problems.epilogue import Epilogue, finish
 from pallas_kernels.problems.formula import Formula
 from pallas_kernels.problems.geometry import MAX_AXIS, cdiv, round_up
+from pallas_kernels.problems.strided import Shape, Strided
 from pallas_kernels.problems.sweep import Output, Term
 from pallas_kernels.support import jaxprs
 
@@ -70,7 +70,7 @@ def run(name: str, problem: Swept, operands: Operands[jax.Array], launcher: Laun
     blocks = _blocks(problem, launcher.device)
     sweep, axes = blocks.sweep, [along.terms[0][0] for along in blocks.spans]
     kernel = Kernel(
-        Partial(_kernel, blocks.loops, blocks.spans, list(sweep.operands)),
+        Partial(_kernel, blocks.loops, blocks.spans, sweep.names),
         named(*axes),
         tuple(map(Dynamic, map(cdiv, blocks.shape, blocks.block))),
         blocks.operands,
@@ -104,12 +104,12 @@ def _as_sweep(problem: Swept) -> Sweep:
     if isinstance(problem, Sweep):
         return problem
     if isinstance(problem, Elementwise):
-        whole = Broadcast.whole(problem.result.size)
-        terms = tuple(Term(array.dtype, whole) for array in problem.arrays)
+        whole = Strided.whole(problem.result.size)
+        terms = tuple(Term.of(array.dtype, whole) for array in problem.arrays)
         return Sweep(problem.formula, terms, (Output("store", problem.dtype, whole),))
     source, kept = problem.source, [not is_summed for is_summed in problem.summed]
-    output = Output("sum", problem.accumulator, Broadcast.of(source.shape, kept))
-    return Sweep(Formula((), (0,)), (Term(source.dtype, Broadcast.whole(source.size)),), (output,))
+    output = Output("sum", problem.accumulator, Strided.broadcast(source.shape, kept))
+    return Sweep(Formula((), (0,)), (Term.of(source.dtype, Strided.whole(source.size)),), (output,))
 
 
 def _shape(problem: Swept) -> Shape:

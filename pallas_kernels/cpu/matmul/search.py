@@ -158,7 +158,8 @@ def _packings(blocking: Blocking, device: Cpu) -> Iterator[Blueprint]:
     def orders(view: View, others: Sequence[str], thin: int) -> list[Order | None]:
         gathers = blocking.lane_axis in view.axes and (blocking.lane_axis, 1) not in view.dims[-1].terms
         is_thin = blocking.size(others) <= thin and not axes.shares_columns
-        is_open = is_thin and not (gathers or problem.work_on(view.name) or blocking.needs_packing(view))
+        is_computed = (prologue := problem.work_on(view.name)) and prologue.work
+        is_open = is_thin and not (gathers or is_computed or blocking.needs_packing(view))
         is_read_once = blocking.size(others) == 1 and view.name not in problem.constants
         return [None] if not is_open else ["unpacked"] if is_read_once else [None, "unpacked"]
 

@@ -18,8 +18,8 @@ from pallas_kernels.planning.blueprint import Blueprint, Size
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Origin, Plan
 from pallas_kernels.problems import Operands, Product, Results, dtypes
-from pallas_kernels.problems.broadcast import cuts_of
 from pallas_kernels.problems.geometry import MAX_AXIS, cdiv
+from pallas_kernels.problems.strided import cuts_of
 
 _SHORTLIST = 24  # For measuring.
 # The estimates of the direct kernel run high, and in a close race that one rounds less.
