@@ -26,7 +26,7 @@ py_binary(
 py_library(
     name = "benchmarks",
     srcs = glob(["benchmarks/**/*.py"]) + ["examples/gpt2.py"],
-    data = glob(["benchmarks/**/*.json"]),
+    data = glob(["benchmarks/**/*.json*"]),
     deps = [":cubek_jax"],
 )
 
@@ -43,6 +43,7 @@ py_library(
         "chart",
         "conv",
         "costs/fit",
+        "costs/lax_ops",
         "costs/measure",
         "degenerate",
         "first_call",

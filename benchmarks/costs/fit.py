@@ -1,21 +1,26 @@
-"""Finds the prices in `cpu/matmul/cost.py` from this folder's files, and says how well they choose.
+"""Finds the prices in `cpu/matmul/cost.py` and `programs/gains.py` from this folder's files.
 
 python -m benchmarks.costs.fit
 
-Nothing runs. Regret is the time of the blueprint that the prices rank first, over the best that was measured
-for its product. It is given for products that were held out of a fit. The printed prices are fitted to all.
+Nothing runs. Regret is the time of the choice that the prices rank first, over the best that was measured: of
+a product's blueprints, or of XLA and the kernels for an op. It is given for those that a fit held out.
+The printed prices are fitted to all.
 """
 
 import dataclasses
+import json
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from absl import app
 
-from benchmarks.costs import records
+from benchmarks.costs import lax_ops, records
+from cubek_jax.programs import gains
 from pallas_kernels.cpu import speeds
+from pallas_kernels.cpu.convolution.winograd import cost as winograd
+from pallas_kernels.cpu.convolution.winograd.layout import Layout
 from pallas_kernels.cpu.matmul import cost
 from pallas_kernels.cpu.matmul.blocking import Blocking
 
@@ -27,9 +32,9 @@ _FOLDS, _ITERATIONS, _DAMPING = 4, 100, 1e-2
 
 
 class Sample(NamedTuple):
-    """A product, with a row for each blueprint: what one core does of each priced thing, and the cycles."""
+    """A row for each way to run something: how much it does of each priced thing, and the measured cycles."""
 
-    processor: str
+    family: str
     amounts: np.ndarray
     unpriced: np.ndarray
     cycles: np.ndarray
@@ -43,18 +48,23 @@ def sample(processor: str, measured: records.Measurements, record: records.Recor
     megahertz = measured.flops / 1e6 / (device.cores * device.multipliers * device.vector_bytes / 2)
     device = dataclasses.replace(device, cores=speeds.workers(record.problem, device))
     for blueprint in record.microseconds:
-        blocking = Blocking(record.problem, blueprint)
-        amounts = cost.amounts(blocking, device)
-        share = speeds.share(blocking.programs * blocking.splits, device.cores)
-        unpriced = cost.cycles(blocking, device) - share * cost.priced(amounts) + share * amounts["step"]
-        rows.append([*(share * amounts[name] for name in cost.PRICES), unpriced])
+        if record.problem.form.algorithm == "winograd":
+            layout = Layout(record.problem, blueprint)
+            amounts, cycles = winograd.amounts(layout, device), winograd.cycles(layout, device)
+            share = speeds.share(layout.programs, device.cores)
+        else:
+            blocking = Blocking(record.problem, blueprint)
+            amounts, cycles = cost.amounts(blocking, device), cost.cycles(blocking, device)
+            share = speeds.share(blocking.programs * blocking.splits, device.cores)
+        unpriced = cycles - share * cost.priced(amounts) + share * amounts["step"]
+        rows.append([*(share * amounts.get(name, 0) for name in cost.PRICES), unpriced])
     table = np.array(rows, float)
     return Sample(
         processor, table[:, :-1], table[:, -1], megahertz * np.array([*record.microseconds.values()])
     )
 
 
-def fitted(samples: Sequence[Sample]) -> np.ndarray:
+def fitted(samples: Sequence[Sample], start: Mapping[str, float]) -> np.ndarray:
     """Damped Gauss-Newton on the logarithms, which keeps the prices positive."""
     amounts, unpriced, times = (np.concatenate(each) for each in list(zip(*samples, strict=True))[1:])
     counts = np.array([len(each.cycles) for each in samples])
@@ -63,7 +73,7 @@ def fitted(samples: Sequence[Sample]) -> np.ndarray:
         means = (np.add.reduceat(values, np.cumsum(counts) - counts).T / counts).T
         return values - (1 - _LEVEL_WEIGHT) * means.repeat(counts, 0)
 
-    unknowns = np.log([*cost.PRICES.values(), _CALL_CYCLES])
+    unknowns = np.log([*start.values(), _CALL_CYCLES])
     for _ in range(_ITERATIONS):
         parts = np.c_[amounts, np.ones(len(times))] * np.exp(unknowns)
         estimates = parts.sum(1) + unpriced
@@ -79,19 +89,39 @@ def samples() -> list[Sample]:
     return [sample(name, measured, record) for name, measured in files.items() for record in measured.records]
 
 
-def main(_: Sequence[str]) -> None:
-    found, today = samples(), np.array([*cost.PRICES.values()])
-    folds = [fitted([each for i, each in enumerate(found) if i % _FOLDS != fold]) for fold in range(_FOLDS)]
-    for processor in dict.fromkeys(each.processor for each in found):
-        own = {i: each for i, each in enumerate(found) if each.processor == processor}
-        print(f"{processor}: {sum(len(each.cycles) for each in own.values())} times of {len(own)} products")
-        for title, prices in (("held out", folds), ("today's prices", [today] * _FOLDS)):
-            regrets = [each.regret(prices[i % _FOLDS]) for i, each in own.items()]
+def against_xla() -> list[Sample]:
+    """XLA's row and ours, for each op. Our passes are at today's prices."""
+    header, *lines = map(json.loads, lax_ops.FILE.read_text().splitlines())
+    found = []
+    for fields, microseconds in lines:
+        op = gains.Op.of(lax_ops.Op(*fields).equation())
+        cycles, copies = gains.on_kernels(op)
+        amounts = np.array(
+            [[own[name] for name in gains.PRICES] for own in (gains.on_xla(op), copies)], float
+        )
+        measured = 1e3 * header["gigahertz"] * np.array(microseconds)
+        found.append(Sample(f"XLA's {fields[0]}", amounts, np.array([0, cycles]), measured))
+    return found
+
+
+def report(found: Sequence[Sample], prices: Mapping[str, float]) -> None:
+    others = ([each for i, each in enumerate(found) if i % _FOLDS != fold] for fold in range(_FOLDS))
+    folds, today = [fitted(each, prices) for each in others], [np.array([*prices.values()])] * _FOLDS
+    for family in dict.fromkeys(each.family for each in found):
+        own = {i: each for i, each in enumerate(found) if each.family == family}
+        print(f"{family}: {sum(len(each.cycles) for each in own.values())} times of {len(own)} problems")
+        for title, fits in (("held out", folds), ("today's prices", today)):
+            regrets = [each.regret(fits[i % _FOLDS]) for i, each in own.items()]
             print(
                 f"  regret, {title}: mean {statistics.geometric_mean(regrets):.3f}, worst {max(regrets):.2f}"
             )
-    for name, price in zip(cost.PRICES, fitted(found), strict=True):
+    for name, price in zip(prices, fitted(found, prices), strict=True):
         print(f'    "{name}": {float(f"{price:.2g}")},')
+
+
+def main(_: Sequence[str]) -> None:
+    report(samples(), cost.PRICES)
+    report(against_xla(), gains.PRICES)
 
 
 if __name__ == "__main__":

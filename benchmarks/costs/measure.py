@@ -24,15 +24,18 @@ from benchmarks import machine, whole_models
 from benchmarks.costs import records
 from pallas_kernels import native
 from pallas_kernels.cpu.call import Launcher
+from pallas_kernels.cpu.convolution.winograd import cost as winograd
 from pallas_kernels.cpu.matmul import search
 from pallas_kernels.cpu.routines import BACKEND
 from pallas_kernels.native import targets
 from pallas_kernels.planning.blueprint import Blueprint
+from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Fused, Product
 from pallas_kernels.problems.strided import Shape
 
 MORE = flags.DEFINE_bool("more", False, "Add to the measurements.")
 AVX2 = flags.DEFINE_bool("avx2", False, "On a processor with AVX-512, run the kernels of one without.")
+WINOGRAD = flags.DEFINE_bool("winograd", False, "Time Winograd's kernel instead, for a file of its own.")
 
 # With the side of an image, and whether it trains. Batches are small enough to keep each call short.
 _MODELS = [
@@ -61,7 +64,30 @@ _OTHERS: list[tuple[Shape, Shape, dict[str, Any] | None]] = [
     ((8, 8, 8, 384), (3, 3, 384, 384), {"padding": 1}),
     ((4, 48, 48, 96), (4, 4, 96, 192), {"padding": 1, "strides": 2}),
 ]
-_DRAWN, _FIRST, _ROUNDS = 6, 6, 6
+# The batch, the side of an image, and the channels in and out.
+_WINOGRAD_LAYERS = [
+    *(
+        (batch, *layer)
+        for batch in (1, 6)
+        for layer in [(52, 64, 64), (26, 128, 160), (13, 320, 256), (8, 512, 448)]
+    ),
+    *((1, 160, 48, 64), (2, 96, 16, 32), (2, 60, 192, 256), (32, 16, 96, 96)),
+]
+_DRAWN, _FIRST, _ROUNDS = 6, 6, 12
+
+
+def _passes(shapes: Sequence[Shape], options: dict[str, Any] | None) -> Iterator[Product]:
+    """The products of an op and of its gradients."""
+    op = ck.matmul if options is None else functools.partial(ck.conv, **options)
+    step = jax.value_and_grad(lambda factors: op(*factors).sum())
+    passes = ck.explain(step, [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes])
+    yield from (plan.problem for plan in passes if plan.routine != "overlap_add")  # type: ignore[misc]
+
+
+def _winograd_problems() -> Iterator[Product | Fused]:
+    for batch, side, inputs, outputs in _WINOGRAD_LAYERS:
+        shapes = (batch, side, side, inputs), (3, 3, inputs, outputs)
+        yield from (problem.by("winograd") for problem in _passes(shapes, {"padding": 1}))
 
 
 def _problems() -> Iterator[Product | Fused]:
@@ -81,10 +107,7 @@ def _problems() -> Iterator[Product | Fused]:
         )
         yield from random.Random(name).sample(distinct, min(_PER_MODEL, len(distinct)))  # type: ignore[misc]
     for *shapes, options in _OTHERS:
-        op = ck.matmul if options is None else functools.partial(ck.conv, **options)
-        step = jax.value_and_grad(lambda factors, op=op: op(*factors).sum())
-        passes = ck.explain(step, [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes])
-        yield from (plan.problem for plan in passes if plan.routine != "overlap_add")  # type: ignore[misc]
+        yield from _passes(shapes, options)
 
 
 def _microseconds(problem: Product | Fused, blueprints: Sequence[Blueprint]) -> dict[Blueprint, float]:
@@ -105,9 +128,25 @@ def _microseconds(problem: Product | Fused, blueprints: Sequence[Blueprint]) -> 
     return dict(zip(blueprints, times.min(0).tolist(), strict=True))
 
 
+def _blueprints(problem: Product, device: Cpu, rng: random.Random | None) -> list[Blueprint]:
+    """Those that the prices rank first, and in a first round, which has an `rng`, some others."""
+    if problem.form.algorithm == "winograd":
+        wide = winograd.ranked(problem, device)
+        first = wide[:_FIRST]
+    elif rng:
+        wide = search.ranked(problem, device, tiles=2, blocks=60)
+        first = [search.best(problem, device), *search.varied(problem, device)[:_FIRST]]
+    else:
+        first = [search.best(problem, device), *search.ranked(problem, device, tiles=2, blocks=2)[:4]]
+    return first + rng.sample(wide, min(_DRAWN, len(wide))) if rng else first
+
+
 def _measure() -> None:
-    device, problems = native.settings().target.device, list(_problems())
-    path = records.FOLDER / f"{targets.host().cpu}_{device.name}.json"
+    device, problems = (
+        native.settings().target.device,
+        list(_winograd_problems() if WINOGRAD.value else _problems()),
+    )
+    path = records.FOLDER / f"{targets.host().cpu}_{device.name}{'_winograd' * WINOGRAD.value}.json"
     earlier = [each.microseconds for each in records.Measurements.read(path).records] if MORE.value else []
     found = []
     for number, problem in enumerate(problems):
@@ -116,17 +155,10 @@ def _measure() -> None:
             earlier[number] if earlier else {},
         )
         assert isinstance(core, Product)
-        chosen = (
-            search.ranked(core, device, tiles=2, blocks=2)[:4]
-            if known
-            else search.varied(core, device)[:_FIRST]
-        )
-        if not known:
-            wide = search.ranked(core, device, tiles=2, blocks=60)
-            chosen += random.Random(number).sample(wide, min(_DRAWN, len(wide)))
+        chosen = _blueprints(core, device, None if known else random.Random(number))
         # The fastest so far runs again, since the machine's own speed drifts.
         anchor = [min(known, key=known.__getitem__)] if known else []
-        times = _microseconds(problem, list(dict.fromkeys([*anchor, search.best(core, device), *chosen])))
+        times = _microseconds(problem, list(dict.fromkeys(anchor + chosen)))
         drift = known[anchor[0]] / times[anchor[0]] if known else 1
         found.append(
             records.Record(core, known | {blueprint: drift * each for blueprint, each in times.items()})

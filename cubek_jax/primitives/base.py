@@ -48,10 +48,6 @@ class Pass(abc.ABC):
     def blueprint(self) -> Blueprint | None:
         return None
 
-    @property
-    def is_faster_on_xla(self) -> bool:
-        return False
-
     @abc.abstractmethod
     def problem(self, operands: Operands[Array]) -> Problem: ...
 
@@ -140,10 +136,6 @@ class Bound:
 
     def plan(self, leaves: Sequence[Shaped], platform: str) -> Plan:
         options, problem = self.options, self.problem(leaves)
-        if options.is_faster_on_xla:
-            return Plan(
-                problem, "xla", op=options.name, obstacle="XLA is faster here, but not on the gradients"
-            )
         plan = dispatch.plan(options.name, problem, options.backend, options.blueprint, platform)
         if not self.rounds_for(plan):
             return plan

@@ -17,7 +17,7 @@ from pallas_kernels import native, problems
 from pallas_kernels.errors import SetupError, require
 from pallas_kernels.planning import tuning
 from pallas_kernels.planning.blueprint import Blueprint
-from pallas_kernels.planning.device import H100, Gpu
+from pallas_kernels.planning.device import H100, Cpu, Gpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Operands, Problem, Product, Results
 from pallas_kernels.support import software
@@ -57,19 +57,21 @@ def plan(op: str, problem: Problem, backend: str | None, blueprint: Blueprint | 
     return dataclasses.replace(planned, backend=chosen, op=op, is_named=bool(backend))
 
 
-def plan_on_cpu(op: str, problem: Problem) -> Plan:
-    """Plans a problem that the CPU's kernels are known to take, without checking that they do."""
-    return dataclasses.replace(_on_kernels(problem, "cpu", None), op=op)
+def plan_on_cpu(op: str, problem: Problem, device: Cpu | None = None) -> Plan:
+    """Plans a problem that the CPU's kernels are known to take, by default for the present target."""
+    return dataclasses.replace(_on_kernels(problem, "cpu", None, device), op=op)
 
 
-def _on_kernels(problem: Problem, backend: str, blueprint: Blueprint | None) -> Plan:
+def _on_kernels(
+    problem: Problem, backend: str, blueprint: Blueprint | None, device: Cpu | None = None
+) -> Plan:
     if backend == "hopper":
         from pallas_kernels.hopper import routines as hopper
 
         return hopper.BACKEND.plan(problem, blueprint, _gpu())
     from pallas_kernels.cpu import routines as cpu
 
-    return cpu.BACKEND.plan(problem, blueprint, native.settings().target.device)
+    return cpu.BACKEND.plan(problem, blueprint, device or native.settings().target.device)
 
 
 @traces.own_settings()

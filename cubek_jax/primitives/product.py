@@ -35,7 +35,6 @@ class ProductPass(Pass):
       summed: for each instance axis, whether the result adds it up.
       dtype: the result's.
       blueprints: the forced ones, by role.
-      xla_slot: a slot that XLA computes, where only the other two gain from the kernels.
     """
 
     op: str
@@ -48,7 +47,6 @@ class ProductPass(Pass):
     precision: Precision = None
     backend: str | None = None
     blueprints: tuple[tuple[str, Blueprint], ...] = ()
-    xla_slot: Slot | None = None
 
     @property
     def name(self) -> str:
@@ -57,10 +55,6 @@ class ProductPass(Pass):
     @property
     def blueprint(self) -> Blueprint | None:
         return dict(self.blueprints).get(ROLES[self.op][self.slot])
-
-    @property
-    def is_faster_on_xla(self) -> bool:
-        return self.slot == self.xla_slot
 
     def problem(self, operands: Operands[Array]) -> Product:
         sizes = jnp.broadcast_shapes(*(operand.shape[: len(self.summed)] for operand in operands.values()))

@@ -163,13 +163,12 @@ class _Accelerating(_Replacing):
         is_dot = primitive is primitives.dot_general_p
         if not _has_plain_sizes([*avals, result]):
             return None if is_dot else RULES[primitive]  # It goes on, to be listed as not covered.
-        if gains.gains(primitive, result, avals, parameters):
-            return (
-                _conv_rule(cls.algorithm)
-                if primitive is primitives.conv_general_dilated_p
-                else RULES[primitive]
-            )
-        return lax_rules.gradients_of_dot if is_dot and gains.gradients_gain(parameters, *avals) else None
+        op = gains.Op(primitive, tuple(parameters.items()), tuple(avals), result)
+        if gains.is_weight_gradient(op) or not gains.gains(op):
+            return None
+        return (
+            _conv_rule(cls.algorithm) if primitive is primitives.conv_general_dilated_p else RULES[primitive]
+        )
 
 
 class _Fusing(_Accelerating):

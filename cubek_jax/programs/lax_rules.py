@@ -25,7 +25,7 @@ from pallas_kernels.problems.arrays import described
 from pallas_kernels.problems.dtypes import lowest
 from pallas_kernels.problems.geometry import MAX_AXIS, Window, span
 from pallas_kernels.problems.pool import Kind
-from pallas_kernels.problems.product import SLOTS, Form, Precision, Slot
+from pallas_kernels.problems.product import SLOTS, Form, Precision
 from pallas_kernels.support.jaxprs import Aval, Equation
 
 Rule = Callable[..., jax.Array]
@@ -207,9 +207,7 @@ def conv(
     return flipped("out", views["out"].undo(options.bind(arrays)["result"]))
 
 
-def dot(
-    result: Aval, parameters: Parameters, lhs: jax.Array, rhs: jax.Array, xla_slot: Slot | None = None
-) -> jax.Array:
+def dot(result: Aval, parameters: Parameters, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
     _require_numbers([lhs, rhs], result, parameters["precision"])
     summed, batch = parameters["dimension_numbers"]
     # The sum may run in any order, so it takes the one in which the larger operand is stored.
@@ -218,17 +216,10 @@ def dot(
     x, x_sums_first = _matrices(lhs, batch[0], [summed[0][i] for i in order], keeps_axes=True)
     w, w_sums_first = _matrices(rhs, batch[1], [summed[1][i] for i in order], keeps_axes=False)
     form, instances = Form(transpose_x=x_sums_first, transpose_w=not w_sums_first), (False,) * (x.ndim - 2)
-    options = ProductPass(
-        "matmul", form, "y", instances, result.dtype, precision=parameters["precision"], xla_slot=xla_slot
-    )
+    options = ProductPass("matmul", form, "y", instances, result.dtype, precision=parameters["precision"])
     return options.bind({"x": x, "w": jnp.expand_dims(w, range(w.ndim - 2, x.ndim - 2))})["result"].reshape(
         result.shape
     )
-
-
-def gradients_of_dot(result: Aval, parameters: Parameters, lhs: jax.Array, rhs: jax.Array) -> jax.Array:
-    """A dot that XLA still computes, with its gradients on the kernels."""
-    return dot(result, parameters, lhs, rhs, xla_slot="y")
 
 
 def _matrices(

@@ -203,11 +203,10 @@ def _flops(equation: Equation, plan: Plan | None) -> object:
 
 
 def _why_declined(equation: Equation, platform: str) -> str:
-    *operands, result = jaxprs.avals([*equation.invars, *equation.outvars])
     if platform != "cpu":
         return f"the program is for {platform}"
-    is_known = all(_count(aval.size) for aval in (*operands, result))
-    if is_known and not gains.gains_when_fused(equation.primitive, result, operands, equation.params):
+    is_known = all(_count(aval.size) for aval in jaxprs.avals([*equation.invars, *equation.outvars]))
+    if is_known and not gains.gains(gains.Op.of(equation)):
         return "XLA is as fast on this shape"
     return "outside ck.jit, or of a kind that has no kernel"
 

@@ -108,4 +108,4 @@ def test_an_array_that_is_updated_in_place_is_not_held_for_a_later_kernel():
         ring = lax.dynamic_update_index_in_dim(ring, 2 * oldest, i, 0)
         return ring, (oldest + ring.max()) @ w
 
-    assert not views(step, *whole_numbers((40, 128, 128), (128, 128)), 3)
+    assert not any(term.has_offset for term in views(step, *whole_numbers((40, 128, 128), (128, 128)), 3))

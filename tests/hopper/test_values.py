@@ -12,6 +12,7 @@ import pytest
 import cubek_jax as ck
 from benchmarks.hopper import cases
 from cubek_jax.primitives.product import ROLES
+from pallas_kernels.problems import Product
 from tests import draws, reference
 from tests.checks import assert_close, check, random, tf32
 from tests.test_quantized import KINDS, check_quantized
@@ -189,30 +190,40 @@ def drawn_blueprint(rng):
     )
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("seed", range(*map(int, SEEDS.split(":"))))
-@pytest.mark.parametrize("kind", ["matmul", "conv", "conv_transpose", "quantized"])
-def test_random_blueprints(kind, seed):
-    rng, op = np.random.default_rng(seed), "matmul" if kind == "quantized" else kind
+def drawn_case(kind, op, seed):
+    """A problem, with a random blueprint for each of its passes, or None if some pass has no quick one."""
+    rng = np.random.default_rng(seed)
     arrays, options = draws.matmul(seed) if op == "matmul" else draws.convolution(seed, op != "conv")
     arrays = [x.astype(np.float16) for x in arrays[:2]] if seed % 4 or op != kind else covered(arrays[:2])
     for side in [[1], [0], [0, 1]][seed % 3] if kind == "quantized" else []:
         size, axis = draws.pick(rng, [None, 1, 3, 8, 32]), int(rng.integers(arrays[side].ndim))
         arrays[side] = ck.quantize(arrays[side], draws.pick(rng, list(KINDS)), block_size=size, axis=axis)
 
-    def is_quick(blueprints):
+    def plans(blueprints):
         def step(*arrays):
             forward = functools.partial(getattr(ck, op), backend="hopper", blueprint=blueprints, **options)
             result, pullback = jax.vjp(forward, *arrays)
             return result, pullback(result)
 
+        return ck.explain(step, *arrays, platform="cuda")
+
+    def is_quick(blueprints):
         with contextlib.suppress(ck.SetupError):
-            return all((plan.cycles or 0) < 1e5 for plan in ck.explain(step, *arrays, platform="cuda"))
+            return all((plan.cycles or 0) < 1e5 for plan in plans(blueprints))
 
     forced = {}
     for role in ROLES[op].values():
         forced |= next(filter(is_quick, ({role: drawn_blueprint(rng)} for _ in range(20))), {})
-    if "forward" not in forced:
-        pytest.skip("no drawn blueprint suits this problem, and the inferred one is tested above")
+    origins = {plan.origin for plan in plans(forced) if isinstance(plan.problem, Product)}
+    return (arrays, options | {"blueprint": forced}) if origins == {"forced"} else None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(*map(int, SEEDS.split(":"))))
+@pytest.mark.parametrize("kind", ["matmul", "conv", "conv_transpose", "quantized"])
+def test_random_blueprints(kind, seed):
+    """Every pass runs under a drawn blueprint. A problem that allows none gives way to another."""
+    op = "matmul" if kind == "quantized" else kind
+    arrays, options = next(filter(None, (drawn_case(kind, op, seed + 1200 * i) for i in range(10))))
     checking = check_quantized if kind == "quantized" else functools.partial(check, op)
-    checking(*arrays, backend="hopper", blueprint=forced, **options)
+    checking(*arrays, backend="hopper", **options)

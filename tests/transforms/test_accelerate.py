@@ -91,12 +91,10 @@ def test_either_side_of_vmap_and_twice():
         assert_same(on_kernels(function, x, w), ensemble(conv)(x, w))
 
 
-def test_xla_keeps_a_dot_that_gains_only_in_its_gradients():
+def test_a_layer_of_a_few_columns_runs_with_its_gradients():
     w, x = whole_numbers((264, 260), (16, 260))
     layer = jax.vmap(lambda w, x: w @ x, (None, 0))
-    plans = ck.explain(with_vjp(ck.accelerate(layer)), w, x)
-    assert [plan.backend for plan in plans] == ["xla", "cpu", "cpu"]
-    assert_same(jax.jit(with_vjp(ck.accelerate(layer)))(w, x), with_vjp(layer)(w, x))
+    assert_same(on_kernels(with_vjp(ck.accelerate(layer)), w, x), with_vjp(layer)(w, x))
 
 
 def test_the_gradients_that_lax_writes_become_their_own_passes():
@@ -212,8 +210,8 @@ def test_only_matmuls_that_gain_move(shapes, dtype, moves):
 @pytest.mark.parametrize("name", degenerate.WORKLOADS)
 def test_degenerate_ops_stay_with_xla(name):
     _, function, shapes = degenerate.WORKLOADS[name]
-    gaining = """vecmats mirrored short_vecmats two_terms tiny_matrices attention narrow_1x1 one_channel
-        first_2d_max first_gradient colour_sum"""
+    gaining = """batch_last few_columns vecmats mirrored tiny_matrices attention narrow_1x1 one_channel slice
+        signal global_gradient first_gradient colour_sum"""
     moved = ops(ck.accelerate(function), *(jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes))
     assert bool(moved) == (name in gaining.split())
 

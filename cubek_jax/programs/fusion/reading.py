@@ -288,26 +288,21 @@ def _reduced(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: n
 
 @_rule(*(primitive.name for primitive in lax_rules.RULES))
 def _lax_op(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
-    """lax reverses the weights for an input gradient. The adjoint pass does so again, and the two cancel."""
-    avals, parameters = tuple(jaxprs.avals(equation.invars)), tuple(equation.params.items())
-    is_adjoint = equation.primitive is lax.conv_general_dilated_p and bool(_reversal(operands[1].node))
-    passes = _as_passes(equation.primitive, _result(equation), parameters, avals, is_adjoint)
+    """Reads it as passes, if that gains."""
+    op = gains.Op.of(equation)
+    if not gains.gains(op, is_beside_kernel=any(operand.node.is_activation for operand in operands)):
+        return None
+    # lax reverses the weights for an input gradient. The adjoint pass does so again, and the two cancel.
+    is_adjoint = op.primitive is lax.conv_general_dilated_p and bool(_reversal(operands[1].node))
+    passes = _as_passes(op, is_adjoint)
     return reader.inline(passes, operands) if passes else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _as_passes(
-    primitive: core.Primitive,
-    result: Aval,
-    parameters: tuple[tuple[str, object], ...],
-    avals: Sequence[Aval],
-    is_adjoint: bool,
-) -> Jaxpr | None:
-    if not gains.gains_when_fused(primitive, result, avals, dict(parameters)):
-        return None
-    rule = functools.partial(lax_rules.conv, is_adjoint=True) if is_adjoint else lax_rules.RULES[primitive]
+def _as_passes(op: gains.Op, is_adjoint: bool) -> Jaxpr | None:
+    rule = functools.partial(lax_rules.conv, is_adjoint=True) if is_adjoint else lax_rules.RULES[op.primitive]
     try:
-        return jax.make_jaxpr(functools.partial(rule, result, dict(parameters)))(*avals)
+        return jax.make_jaxpr(functools.partial(rule, op.result, dict(op.parameters)))(*op.operands)
     except lax_rules.NotCovered:
         return None
 
@@ -317,12 +312,7 @@ def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | 
     bound: Bound = equation.params["bound"]
     bound = dataclasses.replace(bound, options=bound.options.allowing(reader.algorithm))
     options, problem = bound.options, bound.problem(jaxprs.avals(equation.invars))
-    if (
-        options.backend not in (None, "cpu")
-        or options.blueprint
-        or options.is_faster_on_xla
-        or dispatch.cpu_obstacle(problem)
-    ):
+    if options.backend not in (None, "cpu") or options.blueprint or dispatch.cpu_obstacle(problem):
         return None
     match problem:
         case Product() if planes.is_by_planes(problem) and _lies_by_pixels(problem, operands):

@@ -10,6 +10,7 @@ import numpy as np
 from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.matmul.blocking import Blocking, Count, least, most, where
 from pallas_kernels.cpu.speeds import share_beyond
+from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.problems.contraction import View, axes_of
 from pallas_kernels.problems.geometry import cdiv, round_up
@@ -42,6 +43,8 @@ PRICES = {
     "line written": 17.0,
     "stretch written": 26.0,
     "column swept": 11.0,  # In each block, for an epilogue's operands and reductions.
+    "point transformed": 2.5,  # A vector, at one of Winograd's points, on its way there or back.
+    "point beyond L2": 5.0,  # A line of those.
 }
 
 # A usual core.
@@ -65,23 +68,26 @@ def priced(amounts: Amounts) -> Count:
     return sum(amount if name == "step" else PRICES[name] * amount for name, amount in amounts.items())
 
 
-def multiplying(blocking: Blocking, device: Cpu) -> Amounts:
-    """What the partition decides. Its rows lie along one axis, or are cut from all of m in each block."""
-    axes, partition, half = blocking.contraction, blocking.blueprint.partition, 2 / device.multipliers
-    tiles = partition.m * partition.n
-    loads = _left_loads(blocking) + partition.n
-    if blocking.blueprint.rhs_order == "unpacked" and axes.sizes[axes.n] % blocking.panel_width:
-        loads += _LOADS_PER_GUARD * partition.n
-    arithmetic = tiles * blocking.instruction.slots / device.multipliers
-    step = max(
-        arithmetic,
+def stepping(steps: Count, blueprint: Blueprint, loads: float, device: Cpu, slots: float = 1) -> Amounts:
+    """The amounts of so many steps of the block product, each with so many loads, from L1."""
+    tiles = blueprint.partition.m * blueprint.partition.n
+    limits = (
+        tiles * slots / device.multipliers,
         loads / _LOADS_PER_CYCLE,
         (tiles + loads + 1) / _INSTRUCTIONS_PER_CYCLE,
         speeds.FMA_LATENCY,
     )
+    return {"step": steps * max(limits), "load": steps * loads * 2 / device.multipliers}
+
+
+def multiplying(blocking: Blocking, device: Cpu) -> Amounts:
+    """The amounts that the partition decides. Its rows lie along one axis, or are cut from all of m."""
+    axes, partition, half = blocking.contraction, blocking.blueprint.partition, 2 / device.multipliers
+    loads = _left_loads(blocking) + partition.n
+    if blocking.blueprint.rhs_order == "unpacked" and axes.sizes[axes.n] % blocking.panel_width:
+        loads += _LOADS_PER_GUARD * partition.n
     # The right stage streams past each partition of rows.
     stage, streamed = _right_stage(blocking), partition.n * device.vector_bytes * (blocking.partitions[0] > 1)
-    step = most(step, (stage > device.l1 / 2) * streamed / _L2_BYTES_PER_CYCLE)
     from_l3 = share_beyond(stage, device.l2 / 2) * _FITTED_L3 / device.l3_bytes_per_cycle
 
     def covered(axis: str) -> int:
@@ -101,13 +107,17 @@ def multiplying(blocking: Blocking, device: Cpu) -> Amounts:
     )
     segments, is_long = partitions * taps * blocking.size(axes.k[:-1]), 1 - blocking.is_short
     steps = segments * covered(axes.k[-1])
-    return {
-        "step": steps * step,
-        "load": steps * loads * half,
+    found = stepping(steps, blocking.blueprint, loads, device, blocking.instruction.slots)
+    return found | {
+        "step": most(found["step"], steps * (stage > device.l1 / 2) * streamed / _L2_BYTES_PER_CYCLE),
         "row reloaded": steps * max(partition.m - POINTER_REGISTERS, 0) * (not blocking.sliding_axis),
         "line from L3": steps * streamed / CACHE_LINE * from_l3,
         "segment": segments * blocking.counts[axes.k[-1]] * is_long,
-        "sum stored": partitions * tiles * half * (blocks * is_long + (blocking.lane_axis != axes.n)),
+        "sum stored": partitions
+        * partition.m
+        * partition.n
+        * half
+        * (blocks * is_long + (blocking.lane_axis != axes.n)),
         "partition": partitions * blocks,
         "call": strips * blocks * blocking.counts[axes.n] * is_long,
     }

@@ -1,4 +1,4 @@
-"""Estimates the cycles of the one kernel, and searches its blueprints by that. Fitted on Zen 3."""
+"""Estimates the cycles of the one kernel, at the main loop's prices, and searches its blueprints by that."""
 
 import dataclasses
 import functools
@@ -6,24 +6,16 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from pallas_kernels import problems
 from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.convolution.winograd import points
 from pallas_kernels.cpu.convolution.winograd.layout import Layout
 from pallas_kernels.cpu.matmul import constraints
+from pallas_kernels.cpu.matmul.cost import Amounts, priced, stepping
 from pallas_kernels.language import summation
 from pallas_kernels.planning.blueprint import Blueprint, Size
-from pallas_kernels.planning.device import CACHE_LINE, MEMORY_BYTES_PER_CYCLE, Cpu
+from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.problems import Product
 from pallas_kernels.problems.geometry import cdiv, round_up
-
-_PER_STEP_AND_FMA_CYCLE = 1.2  # The stages come from L2 at best.
-_PARTITION_END, _CARRIED_BEYOND_L2 = 10, 5
-# For one vector at one point, and further where the stages outgrow L2.
-_PER_PATCH, _PER_PATCH_BEYOND_L2 = 2.2, 5.9
-_PER_RIGHT, _PER_RIGHT_BEYOND_L2 = 2.5, 2.6
-_PER_RESULT = 3.6
-_PER_TAP_TRANSPOSED = 1.3
 
 # Of the tiles, of n and of the depth.
 _BLOCK_SIZES = (16, 32, 48, 72, 96, 144), (32, 64, 128, 256), (32, 64, 128, 256)
@@ -34,7 +26,14 @@ _PROGRAMS_PER_CORE = 2  # That a split of k aims for. Each partial sum is brough
 
 
 def cycles(layout: Layout, device: Cpu) -> float:
-    blueprint, scratch = layout.blueprint, layout.scratch
+    """The estimated time. Partial sums take one more kernel."""
+    work = speeds.parallel(priced(amounts(layout, device)), layout.programs, device.cores)
+    return work + speeds.KERNEL_CYCLES * (layout.blueprint.split_k > 1)
+
+
+def amounts(layout: Layout, device: Cpu) -> Amounts:
+    """How much of each priced thing all the programs do together."""
+    problem, blueprint, scratch = layout.problem, layout.blueprint, layout.scratch
     partition, boxes, tiles = blueprint.partition, math.prod(layout.boxes), math.prod(layout.tiles)
     depth, panels = layout.shape(layout.patched)[-1], cdiv(layout.shape(layout.tiled)[-1], layout.panel_width)
     if layout.sums_tiles:
@@ -44,34 +43,23 @@ def cycles(layout: Layout, device: Cpu) -> float:
         partitions = layout.rows // partition.m * tiles / math.prod(layout.box)
         terms, runs, rights, results = depth, layout.depths, depth * boxes, tiles
 
+    half, lines = 2 / device.multipliers, device.vector_bytes / CACHE_LINE  # Of a vector.
+    calls, columns = blueprint.batch * partitions * panels * runs, panels * partition.n
+    patches = tiles * round_up(depth, layout.width) // blueprint.tile.n * layout.grid[-2]
+    staged, sums = blueprint.batch * (patches + columns * rights), calls * partition.m * partition.n
     room = speeds.USABLE_SHARE_OF_L2 * device.l2
     stages = scratch["lhs"].nbytes + scratch["rhs"].nbytes + scratch["sums"].nbytes / scratch["sums"].shape[0]
-    crowding = speeds.share_beyond(stages, room)
-    step = _PER_STEP_AND_FMA_CYCLE * max(partition.m * partition.n / device.multipliers, speeds.FMA_LATENCY)
-    ending = _PARTITION_END + _CARRIED_BEYOND_L2 * (layout.steps > 1) * speeds.share_beyond(
-        layout.scratch_bytes, room
-    )
-    patches = tiles * round_up(depth, layout.width) // blueprint.tile.n * layout.grid[-2]
-    per_point = partitions * panels * (terms * step + runs * ending)
-    per_point += patches * (_PER_PATCH + _PER_PATCH_BEYOND_L2 * crowding)
-    per_point += (
-        panels
-        * partition.n
-        * (rights * (_PER_RIGHT + _PER_RIGHT_BEYOND_L2 * crowding) + results * _PER_RESULT)
-    )
-    turning = 9 * rights * panels * partition.n * _PER_TAP_TRANSPOSED * (layout.problem.slot == "x")
-
-    moving = problems.nbytes(layout.problem) / MEMORY_BYTES_PER_CYCLE
-
-    total = speeds.parallel(
-        blueprint.batch * per_point + turning + moving, math.prod(layout.grid[:-1]), device.cores
-    )
-    if blueprint.split_k == 1:
-        return total
-    adding = speeds.streaming(
-        2 * blueprint.split_k * layout.problem.result.nbytes, 0, device.cores, device.cores
-    )
-    return total + adding + speeds.KERNEL_CYCLES
+    carried = sums * (layout.steps > 1) * speeds.share_beyond(layout.scratch_bytes, room)
+    return stepping(calls / runs * terms, blueprint, partition.m + partition.n, device) | {
+        **dict.fromkeys(("call", "partition", "segment"), calls),
+        "sum stored": sums * half,
+        "sum beyond L1": sums * lines,
+        "point transformed": (staged + blueprint.batch * columns * results) * half,
+        "vector transposed": 9 * rights * columns * half * (problem.slot == "x"),
+        "point beyond L2": (staged * speeds.share_beyond(stages, room) + carried) * lines,
+        "line awaited": sum(factor.nbytes for factor in problem.factors) / CACHE_LINE,
+        "line written": problem.result.nbytes / CACHE_LINE * blueprint.split_k,
+    }
 
 
 @functools.lru_cache(maxsize=256)
@@ -127,7 +115,7 @@ def _split(layout: Layout, device: Cpu) -> list[Layout]:
         return [layout]
     boxes = math.prod(layout.boxes)
     least = cdiv(boxes, summation.LONG_RUN)
-    wanted = cdiv(_PROGRAMS_PER_CORE * device.cores, math.prod(layout.grid[:-1]))
+    wanted = cdiv(_PROGRAMS_PER_CORE * device.cores, layout.programs)
     counts = {cdiv(boxes, cdiv(boxes, max(count, least))) for count in (1, cdiv(wanted, 2), wanted)}
     return [
         Layout(layout.problem, dataclasses.replace(layout.blueprint, split_k=count))

@@ -122,6 +122,10 @@ class Layout:
         return *along_m, cdiv(self.shape(self.tiled)[-1], self.columns), self.steps
 
     @property
+    def programs(self) -> int:
+        return math.prod(self.grid[:-1])
+
+    @property
     def bounds_checks(self) -> tuple[str, ...]:
         """Padding is always looked for."""
         sizes = {
