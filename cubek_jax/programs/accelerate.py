@@ -164,7 +164,7 @@ class _Accelerating(_Replacing):
         if not _has_plain_sizes([*avals, result]):
             return None if is_dot else RULES[primitive]  # It goes on, to be listed as not covered.
         op = gains.Op(primitive, tuple(parameters.items()), tuple(avals), result)
-        if gains.is_weight_gradient(op) or not gains.gains(op):
+        if gains.is_weight_gradient(op) or not gains.gains(op, is_fused=False):
             return None
         return (
             _conv_rule(cls.algorithm) if primitive is primitives.conv_general_dilated_p else RULES[primitive]

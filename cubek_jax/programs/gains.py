@@ -46,8 +46,8 @@ PRICES = {
 TINY = 2**11
 # Below this many, XLA's loop takes no longer than calling a kernel, and needs no compiling of ours.
 _SMALLEST_SWEEP = 2**14
-# The estimates are rough. Beside a kernel an op also saves passes over memory, by fusing with it.
-_CAUTION, _CAUTION_BESIDE_A_KERNEL = 1.1, 0.7
+# The estimates are rough. But in a fused program a kernel also saves its neighbours' passes over memory.
+_CAUTION, _CAUTION_WHEN_FUSED = 1.1, 0.6
 _FEWEST_CYCLES_SAVED = 15_000  # By a dot. Programs have many small ones, which would not repay compiling.
 _FEW_TERMS = 4  # XLA turns a convolution with so few into broadcasts, in a loop with its neighbours.
 _LANES = 16  # Its library pads the columns to these.
@@ -67,17 +67,19 @@ class Op(NamedTuple):
         return Op(equation.primitive, tuple(equation.params.items()), tuple(operands), result)
 
 
-def gains(op: Op, is_beside_kernel: bool = False) -> bool:
-    """Whether to take an op from XLA. If fusion has its operand from a kernel, the transposes will cancel."""
+def gains(op: Op, is_fused: bool, is_laid_out: bool = False) -> bool:
+    """Whether to take an op from XLA. If a kernel has laid its operand out, our transposes cancel."""
     is_dot, examples = op.primitive is primitives.dot_general_p, traces.mapped_size()
     if not is_dot and examples * max(aval.size for aval in (op.result, *op.operands)) <= TINY:
         return True
-    allowed = _priced(on_xla(op)) - is_dot * _FEWEST_CYCLES_SAVED / examples
+    theirs = on_xla(op)
+    allowed = _priced(theirs) - is_dot * _FEWEST_CYCLES_SAVED / examples
     if allowed <= 0:
         return False
     cycles, copies = on_kernels(op)
-    ours = cycles * _CAUTION_BESIDE_A_KERNEL if is_beside_kernel else (cycles + _priced(copies)) * _CAUTION
-    return ours < allowed
+    # XLA fuses its own loops with their neighbours too, but not its library's calls or its windows.
+    caution = _CAUTION_WHEN_FUSED if is_fused and theirs.keys() & {"library call", "tap"} else _CAUTION
+    return cycles * caution + _priced(copies) * (not is_laid_out) < allowed
 
 
 def is_weight_gradient(op: Op) -> bool:
@@ -177,7 +179,7 @@ def _conv(parameters: Parameters, result: Aval, lhs: Aval, rhs: Aval) -> Amounts
 
 
 def _window(parameters: Parameters, result: Aval, *operands: Aval) -> Amounts:
-    return Amounts({"tap": result.size * (math.prod(parameters["window_dimensions"]) - 1)})
+    return +Amounts({"tap": result.size * (math.prod(parameters["window_dimensions"]) - 1)})
 
 
 def _scatter(parameters: Parameters, result: Aval, cotangent: Aval, x: Aval) -> Amounts:

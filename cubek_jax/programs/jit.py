@@ -125,7 +125,7 @@ def _fused(jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, *arguments: jax.A
     from cubek_jax.programs.fusion import absorbing, capturing, kernels, reading, running, widening
 
     # The program may have been traced, as a whole or in part, under another setting than the present one.
-    with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)):
+    with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)), traces.one_traceback():
         absorbing.absorb(graph := widening.widened(reading.read(jaxpr, algorithm)))
         if launch is not fused.describe:
             capturing.precompute(graph, capturing.evaluated)

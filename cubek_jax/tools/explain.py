@@ -206,7 +206,7 @@ def _why_declined(equation: Equation, platform: str) -> str:
     if platform != "cpu":
         return f"the program is for {platform}"
     is_known = all(_count(aval.size) for aval in jaxprs.avals([*equation.invars, *equation.outvars]))
-    if is_known and not gains.gains(gains.Op.of(equation)):
+    if is_known and not gains.gains(gains.Op.of(equation), is_fused=True):
         return "XLA is as fast on this shape"
     return "outside ck.jit, or of a kind that has no kernel"
 

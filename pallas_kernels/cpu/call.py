@@ -30,8 +30,8 @@ from pallas_kernels.problems.sweep import offset_of
 
 # Several times the distinct kernels of a large model's training step. Others come back from the disk.
 _KERNELS_IN_MEMORY = 512
-# A compiler waits for the interpreter's lock between its calls of LLVM, so even two cores need several.
-_COMPILERS = 6
+# A compiler waits for the interpreter's lock between its calls of LLVM, so even two cores need a few.
+_COMPILERS = 3
 
 
 def named(*names: str) -> Partial:

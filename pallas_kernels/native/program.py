@@ -7,18 +7,19 @@ A program is one point of the parallel grid axes; it loops over the sequential o
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_kernels.errors import CompileError
-from pallas_kernels.native import halves, memory, prefetching, translate, values
+from pallas_kernels.native import halves, memory, prefetching, subroutines, translate, values
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import ATTRIBUTES, Builder, Vec
 from pallas_kernels.native.memory import Ref
 from pallas_kernels.native.sizes import BOUND
+from pallas_kernels.native.subroutines import Argument, Subroutine
 from pallas_kernels.native.targets import Target
 from pallas_kernels.native.values import I32, Value
 from pallas_kernels.planning.device import CACHE_LINE
@@ -30,6 +31,8 @@ Parameters = dict[str, Any]
 # A prime above any number of programs, so that multiplying by it permutes them.
 _SHUFFLE = 2**61 - 1
 _NO_SIZES = Vec("null", "ptr")
+
+_unravellers: dict[Hashable, Subroutine] = {}
 
 
 class Options(NamedTuple):
@@ -192,11 +195,14 @@ def _check_supported(call: Parameters, semantics: Sequence[str]) -> None:
             raise CompileError(f"indices are int32, so every axis must be shorter than 2^31, unlike {shape}")
 
 
+def _asks_what_it_follows(call: Parameters) -> bool:
+    return any(equation.primitive.name == "follows" for equation in jaxprs.walk(call["jaxpr"]))
+
+
 def _poison_scratch(builder: Builder, call: Parameters, previous: Vec, nbytes: Vec) -> Vec:
     """Fills it with NaN, and says if it was kept instead: every other time, if the kernel asks."""
-    may_keep = any(equation.primitive.name == "follows" for equation in jaxprs.walk(call["jaxpr"]))
     is_even = builder.binary("icmp eq", builder.binary("and", previous, 1), 0)
-    is_kept = builder.binary("and", is_even, int(may_keep))
+    is_kept = builder.binary("and", is_even, int(_asks_what_it_follows(call)))
     length = builder.select(is_kept, Vec("0", "i64"), nbytes)
     builder.do(builder.call("memset", "ptr", Vec("%scratch", "ptr"), Vec("255", "i32"), length))
     return is_kept
@@ -231,24 +237,17 @@ def _body(builder: Builder, call: Parameters, parallel: list[int], options: Opti
         refs[number] = refs[number].strided(builder, offset, strides)
 
     def unravel(index: Vec, axes: list[int]) -> dict[int, Value]:
-        program_ids = {}
-        for axis in reversed(axes):
-            length = grid[axis].index(builder)
-            size = builder.intrinsic("smax", length.emit(builder), Vec("1", "i64"))
-            vec = builder.cast("trunc", builder.binary("urem", index, size), "i32")
-            # LLVM would move a division by an unknown into each loop whose addresses depend on it.
-            vec = builder.opaque(vec) if options.slots else vec
-            bounds = 0, max(length.bounds[1], 1) - 1
-            program_ids[axis] = Value(I32, (), [vec], affine=Affine.unknown(vec, bounds))
-            index = builder.binary("udiv", index, size)
-        return program_ids
+        ids = _unravelled(builder, index, [grid[axis] for axis in axes], is_shared=bool(options.slots))
+        return dict(zip(axes, ids, strict=True))
 
     program, previous = Vec("%index", "i64"), Vec("%previous", "i64")
     outer, steps = unravel(program, parallel), shapes.points(builder, sequential).emit(builder)
     queue = prefetching.Queue.on_stack(builder)
 
+    earlier = unravel(previous, parallel) if _asks_what_it_follows(call) else {}
+
     def follows(axes: Sequence[int]) -> Vec:
-        earlier, is_same = unravel(previous, parallel), builder.binary("icmp sge", previous, 0)
+        is_same = builder.binary("icmp sge", previous, 0)
         for axis in axes:
             ids = (program_ids[axis].parts[0] for program_ids in (earlier, outer))
             is_same = builder.binary("and", is_same, builder.binary("icmp eq", *ids))
@@ -288,6 +287,45 @@ def _body(builder: Builder, call: Parameters, parallel: list[int], options: Opti
 
     builder.repeat(steps, [], step)
     builder.do("ret ptr null")
+
+
+def _unravelled(builder: Builder, index: Vec, shape: Sequence[Value], is_shared: bool) -> list[Value]:
+    """The row-major coordinates of an index. If the work `is_shared`, a subroutine leaves them on the stack.
+
+    That spares each kernel the code, and LLVM cannot move the divisions into the loops that use them.
+    """
+    bounds = [(0, max(size.index(builder).bounds[1], 1) - 1) for size in shape]
+    sizes = [size.parts[0] for size, (_, last) in zip(shape, bounds, strict=True) if last]
+    if is_shared and sizes:
+        stack = builder.at_entry(f"alloca i32, i32 {len(sizes)}", "ptr")
+        subroutines.call(builder, _unravellers, _store_coordinates, [stack, index, *sizes])
+        vecs = [builder.effect(f"load i32, {_element(builder, stack, i)}", "i32") for i in range(len(sizes))]
+    else:
+        vecs = _coordinates(builder, index, sizes)
+    remaining = iter(vecs)
+    ids = [next(remaining) if last else Vec("0", "i32") for _, last in bounds]
+    return [
+        Value(I32, (), [vec], affine=Affine.unknown(vec, own)) for vec, own in zip(ids, bounds, strict=True)
+    ]
+
+
+def _coordinates(builder: Builder, index: Vec, sizes: Sequence[Vec]) -> list[Vec]:
+    found: list[Vec] = []
+    for size in reversed(sizes):
+        size = builder.intrinsic("smax", builder.cast("sext", size, "i64"), Vec("1", "i64"))
+        found.insert(0, builder.cast("trunc", builder.binary("urem", index, size), "i32"))
+        index = builder.binary("udiv", index, size)
+    return found
+
+
+def _store_coordinates(builder: Builder, arguments: Sequence[Argument]) -> None:
+    stack, index, *sizes = cast(Sequence[Vec], arguments)
+    for i, coordinate in enumerate(_coordinates(builder, index, sizes)):
+        builder.do(f"store {coordinate}, {_element(builder, stack, i)}")
+
+
+def _element(builder: Builder, integers: Vec, number: int) -> Vec:
+    return builder.pure(f"getelementptr i32, {integers}, i64 {number}", "ptr")
 
 
 def _block(

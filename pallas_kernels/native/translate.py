@@ -159,15 +159,23 @@ def _elementwise(context: Context, equation: Equation, *operands: Value) -> Valu
     builder, (dtype, shape) = context.builder, _result(equation)
     if equation.primitive.name == "add" and operands[1].add_to and operands[0].shape == operands[1].shape:
         return _map(builder, dtype, shape, operands[1].add_to, operands[0])
+    if dtype == I32 and not shape and all(x.dtype == I32 for x in operands):
+        return _index_arithmetic(builder, equation.primitive.name, operands)
     if dtype != BOOL:  # `mul` can be asked for a result wider than its operands.
         operands = tuple(_converted(builder, x, dtype) for x in operands)
-    result = _apply(builder, equation.primitive.name, dtype, shape, *operands)
-    if result.affine is None:
-        return result
-    if equation.primitive.name in ("div", "rem") and operands[1].index(builder).terms:
-        return values.from_vectors(dtype, shape, [builder.opaque(result.parts[0])])  # As a program id is.
-    known = affine.combine(equation.primitive.name, [x.index(builder) for x in operands], result.parts[0])
-    return dataclasses.replace(result, affine=known)
+    return _apply(builder, equation.primitive.name, dtype, shape, *operands)
+
+
+def _index_arithmetic(builder: Builder, primitive: str, operands: Sequence[Value]) -> Value:
+    """An operation on int32 scalars, with what is then known of its result."""
+    vec, known = (
+        elementwise.apply(builder, primitive, I32, *(x.vectors(builder)[0] for x in operands)),
+        [x.index(builder) for x in operands],
+    )
+    if primitive in ("div", "rem") and known[1].terms:
+        # LLVM would move a division by an unknown into each loop whose addresses depend on it.
+        return values.from_vectors(I32, (), [builder.opaque(vec)])
+    return Value(I32, (), [vec], affine=affine.combine(primitive, known, vec))
 
 
 @_rule("optimization_barrier")

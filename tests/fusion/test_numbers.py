@@ -165,7 +165,7 @@ def test_the_gradient_of_flaxs_attention_in_bf16():
 def test_a_tail_rounds_as_lax_does():
     x = np.resize(F32([-0.25, -0.49999997, 0.49999997, -0.5, 2.5, -0.0]), (64, 1)) * np.eye(64, dtype=F32)
     for rounding in (jnp.round, lax.round):
-        function = lambda x, rounding=rounding: 1 / rounding(x @ jnp.ones((64, 256)))  # noqa: E731
+        function = lambda x, rounding=rounding: 1 / rounding(x @ jnp.ones((64, 1024)))  # noqa: E731
         assert layers.kernels(function, x) == ["<matmul>"]
         np.testing.assert_array_equal(ck.jit(function)(x), jax.jit(function)(x))
 

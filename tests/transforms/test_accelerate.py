@@ -91,12 +91,6 @@ def test_either_side_of_vmap_and_twice():
         assert_same(on_kernels(function, x, w), ensemble(conv)(x, w))
 
 
-def test_a_layer_of_a_few_columns_runs_with_its_gradients():
-    w, x = whole_numbers((264, 260), (16, 260))
-    layer = jax.vmap(lambda w, x: w @ x, (None, 0))
-    assert_same(on_kernels(with_vjp(ck.accelerate(layer)), w, x), with_vjp(layer)(w, x))
-
-
 def test_the_gradients_that_lax_writes_become_their_own_passes():
     def layer(x, w):
         return lax.conv_general_dilated(x, w, [2], "SAME", dimension_numbers=("NWC", "WIO", "NWC"))
@@ -192,12 +186,12 @@ def test_jaxs_checkpoint_policy_still_saves_the_convolutions():
 @pytest.mark.parametrize(
     ("shapes", "dtype", "moves"),
     [
-        ([(16, 256), (256, 256)], np.float32, True),
+        ([(1024, 2048), (2048, 6)], np.float32, True),
         ([(64, 256), (256, 64)], np.float32, False),
         ([(64, 256), (256, 64)], np.float16, True),
         ([(4, 8), (8, 4)], np.float16, False),
-        ([(1024, 1024), (1024,)], np.float16, False),
-        ([(2, 128, 128), (2, 128, 128)], np.float16, False),
+        ([(64, 1024), (1024,)], np.float32, False),
+        ([(2, 128, 128), (2, 128, 128)], np.float16, True),
         ([(32, 64, 16), (32, 16, 64)], np.float32, True),
     ],
 )

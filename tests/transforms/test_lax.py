@@ -14,6 +14,7 @@ import pytest
 from jax import lax
 
 import cubek_jax as ck
+from cubek_jax.programs import gains
 from tests.draws import ints, pick
 from tests.transforms.comparing import assert_same, like, on_kernels, ops, whole_numbers, with_vjp
 
@@ -120,7 +121,8 @@ def test_drop_ins(name, draw, seed):
 
 
 @seeds
-def test_accelerating_the_gradients_that_lax_writes(seed):
+def test_accelerating_the_gradients_that_lax_writes(seed, monkeypatch):
+    monkeypatch.setattr(gains, "TINY", np.inf)  # So that every convolution moves, even one that ties.
     shapes, options = draw_conv(np.random.default_rng([seed, 7]), seed)
     function, args = with_vjp(functools.partial(lax.conv_general_dilated, **options)), whole_numbers(*shapes)
     assert_same(on_kernels(ck.accelerate(function), *args), jax.jit(function)(*args))

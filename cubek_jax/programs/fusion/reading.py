@@ -290,7 +290,9 @@ def _reduced(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: n
 def _lax_op(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
     """Reads it as passes, if that gains."""
     op = gains.Op.of(equation)
-    if not gains.gains(op, is_beside_kernel=any(operand.node.is_activation for operand in operands)):
+    if not gains.gains(
+        op, is_fused=True, is_laid_out=any(operand.node.is_activation for operand in operands)
+    ):
         return None
     # lax reverses the weights for an input gradient. The adjoint pass does so again, and the two cancel.
     is_adjoint = op.primitive is lax.conv_general_dilated_p and bool(_reversal(operands[1].node))

@@ -71,6 +71,11 @@ def rebind(equation: Equation, operands: Sequence[object]) -> list[jax.Array]:
     return results if primitive.multiple_results else [results]
 
 
+def one_traceback() -> contextlib.AbstractContextManager[object]:
+    """Gives each new equation the caller's traceback. Taking its own is slow, under so deep a stack."""
+    return source_info_util.user_context(source_info_util.current().traceback)
+
+
 def in_scope(name: str) -> contextlib.AbstractContextManager[object]:
     return source_info_util.extend_name_stack(name) if name else contextlib.nullcontext()
 
