@@ -4,15 +4,18 @@ Each adds a tile to some sums: `rows` vectors, each lane of which gains `depth` 
 a row, and teach `native/dots.py` to emit it if its intrinsic has another form.
 """
 
+import functools
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from pallas_kernels.problems import Product
+from pallas_kernels.problems.product import factor_slots
 
 
 class Instruction(NamedTuple):
-    """A processor has it if it is of the `family` and has the `feature`, in LLVM's words.
+    """One row. A processor has it if it is of the `family` and has the `feature`, in LLVM's words.
 
     Attributes:
       operands, sums: the dtypes that it multiplies, and adds in.
@@ -28,11 +31,11 @@ class Instruction(NamedTuple):
     slots: float = 1
     rows: int = 1
 
-    def takes(self, problem: Product) -> bool:
-        """Whether it holds both factors exactly, and adds as the product does."""
-        return problem.accumulator.name == self.sums and all(
-            factor.dtype.name == self.operands or (self.operands == "int16" and factor.dtype.itemsize == 1)
-            for factor in problem.factors
+    def takes(self, factors: Sequence[np.dtype], sums: np.dtype) -> bool:
+        """Whether it holds factors of these dtypes exactly, and adds in that of the sums."""
+        return sums.name == self.sums and all(
+            factor.name == self.operands or (self.operands == "int16" and factor.itemsize == 1)
+            for factor in factors
         )
 
 
@@ -50,11 +53,15 @@ DOTS = (
 )
 
 
-def plain(dtype: np.dtype) -> Instruction:
-    """What every processor has. Integers take a multiplication and then an addition."""
-    return Instruction(dtype.name, 1, dtype.name, slots=2 if dtype.kind == "i" else 1)
-
-
-def taking(problem: Product) -> dict[int, Instruction]:
+def taking(problem: Product) -> Mapping[int, Instruction]:
     """By depth, the dot instructions that can multiply a product's factors, and the plain one."""
-    return {1: plain(problem.accumulator)} | {row.depth: row for row in DOTS if row.takes(problem)}
+    return _taking(
+        problem.accumulator, *(getattr(problem, slot).dtype for slot in factor_slots(problem.slot))
+    )
+
+
+@functools.cache
+def _taking(sums: np.dtype, *factors: np.dtype) -> Mapping[int, Instruction]:
+    # Every processor has the plain one. Integers take a multiplication and then an addition.
+    plain = Instruction(sums.name, 1, sums.name, slots=2 if sums.kind == "i" else 1)
+    return {1: plain} | {row.depth: row for row in DOTS if row.takes(factors, sums)}

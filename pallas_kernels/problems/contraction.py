@@ -21,8 +21,7 @@ from pallas_kernels.problems.strided import strides_of
 Terms = tuple[tuple[str, int], ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Dim:
+class Dim(NamedTuple):
     """A dimension of `size` elements, indexed by `offset + sum(axis * factor for axis, factor in terms)`.
 
     Under a stride phase it is also moved by the scalar named `shift`, which lies in `[0, slack]`. In the
@@ -121,6 +120,10 @@ class Contraction:
     def plain(self, axis: str) -> Dim:
         return _plain(self.sizes, axis)
 
+    def is_plain(self, dim: Dim) -> bool:
+        """Whether a dimension is just one of the axes, with no window."""
+        return bool(dim.terms) and dim == self.plain(dim.axis)
+
     def pads(self, dim: Dim) -> bool:
         """Whether the sum reads `dim` outside its array."""
         return any(dim.leaves(self.sizes))
@@ -203,7 +206,7 @@ def _stored_dims(operand: Quantized[Array], dims: Dims, form: Form) -> tuple[Dim
     axes += axes[-1:] * (len(own) - len(axes))
 
     def serving(dim: Dim, per: int) -> Dim:
-        return dataclasses.replace(dim, size=cdiv(dim.size, per), per=per)
+        return dim._replace(size=cdiv(dim.size, per), per=per)
 
     block_axis = len(operand.shape) + quantization.axis
     blocked = max((i for i, axis in enumerate(axes) if axis == block_axis), default=None)
@@ -283,7 +286,7 @@ def _squeezed(
     sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis in kept}
 
     def squeeze(dim: Dim) -> Dim:
-        return dataclasses.replace(dim, terms=tuple(term for term in dim.terms if term[0] in sizes))
+        return dim._replace(terms=tuple(term for term in dim.terms if term[0] in sizes))
 
     return sizes, {
         name: tuple(dim for dim in map(squeeze, dims) if dim != Dim(1, ())) for name, dims in arrays.items()
@@ -292,9 +295,12 @@ def _squeezed(
 
 def _merged(sizes: dict[str, int], arrays: dict[str, Dims]) -> tuple[dict[str, int], dict[str, Dims]]:
     """With two axes made one wherever every array that has either has both, side by side."""
-    for outer, inner in itertools.permutations(sizes, 2):
+    neighbours = {
+        (first.axis, second.axis) for dims in arrays.values() for first, second in itertools.pairwise(dims)
+    }
+    for outer, inner in filter(neighbours.__contains__, itertools.permutations(sizes, 2)):
         pair = _plain(sizes, outer), _plain(sizes, inner)
-        users = [dims for dims in arrays.values() if {outer, inner} & set(axes_of(dims))]
+        users = (dims for dims in arrays.values() if not {outer, inner}.isdisjoint(axes_of(dims)))
         fits = sizes[outer] * sizes[inner] <= MAX_AXIS
         if fits and all(pair in itertools.pairwise(dims) for dims in users):
             sizes = {**sizes, inner: sizes[outer] * sizes[inner]}

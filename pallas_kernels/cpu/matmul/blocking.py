@@ -65,7 +65,7 @@ class Blocking:
         return self.problem.accumulator
 
     def size(self, axes: Sequence[str]) -> int:
-        return math.prod(self.contraction.sizes[axis] for axis in axes)
+        return math.prod(map(self.contraction.sizes.__getitem__, axes))
 
     # The tile and the partition.
 
@@ -91,13 +91,15 @@ class Blocking:
             return axes.batch[-1]
         return axes.k[-1] if self.blueprint.tile.n < self.lanes else axes.n
 
+    @functools.cached_property
+    def _units(self) -> dict[str, int]:
+        return {self.contraction.k[-1]: self.depth, self.lane_axis: self.lanes}
+
     def unit(self, axis: str) -> int:
         """The elements of `axis` in one tile."""
-        if axis == self.lane_axis:
-            return self.lanes
-        return self.depth if axis == self.contraction.k[-1] else 1
+        return self._units.get(axis, 1)
 
-    @property
+    @functools.cached_property
     def panel_width(self) -> int:
         return self.blueprint.partition.n * self.unit(self.contraction.n)
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from pallas_kernels.cpu.matmul.blocking import contraction
-from pallas_kernels.cpu.matmul.tiling import Tiling
+from pallas_kernels.cpu.matmul.tiling import Tiling, tiling_of
 from pallas_kernels.errors import require
 from pallas_kernels.planning import instructions
 from pallas_kernels.planning.blueprint import Blueprint
@@ -54,7 +54,7 @@ def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
         "integer sums under a float bias take neither bias_first nor split_k",
         bias=problem.bias,
     )
-    tiling = Tiling(problem, blueprint)
+    tiling = tiling_of(problem, blueprint)
     _check_block(tiling)
     return tiling
 

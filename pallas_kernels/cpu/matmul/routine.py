@@ -8,9 +8,8 @@ import jax
 from pallas_kernels.cpu.call import Launcher
 from pallas_kernels.cpu.fusion import sweep
 from pallas_kernels.cpu.matmul import constraints, kernel, prepacking, search
-from pallas_kernels.cpu.matmul.blocking import Blocking
 from pallas_kernels.cpu.matmul.cost import cycles
-from pallas_kernels.cpu.matmul.tiling import Tiling
+from pallas_kernels.cpu.matmul.tiling import tiling_of
 from pallas_kernels.errors import SetupError
 from pallas_kernels.planning import tuning
 from pallas_kernels.planning.blueprint import Blueprint
@@ -70,7 +69,7 @@ def candidates(problem: Product, device: Cpu) -> list[Blueprint]:
 
 def cost(problem: Product, plan: Plan, device: Cpu) -> float:
     assert plan.blueprint
-    return float(cycles(Blocking(problem, plan.blueprint), device))
+    return float(cycles(tiling_of(problem, plan.blueprint), device))
 
 
 def launch(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher: Launcher) -> Results:
@@ -89,7 +88,7 @@ def multiply(plan: Plan, operands: Operands[jax.Array], launcher: Launcher, prob
 
     def run(problem: Product) -> Results:
         assert plan.blueprint
-        tiling = Tiling(problem, plan.blueprint)
+        tiling = tiling_of(problem, plan.blueprint)
         shared = launcher(prepacking.call(plan.op, tiling), operands) if tiling.is_shared(tiling.rhs) else {}
         return launcher(kernel.call(plan.op, tiling), {**operands, **shared})
 

@@ -371,7 +371,7 @@ class Scheduler:
         tiling, dim = self.tiling, stage.dims[i]
         own, first = [axis for axis, _ in dim.terms], dim.reach(tiling.blocks)[0]
         length = self.on(own, stage.length(i))
-        if dim.terms and dim == tiling.contraction.plain(dim.axis):
+        if tiling.contraction.is_plain(dim):
             axis = self.axes[dim.axis]
             span = Span(axis.size, length, ((dim.axis, axis.block),), overhangs=self._overhangs(stage, i))
             return Dimension(span, dim.terms, needs_zeros=tiling.needs_zeros(stage.view, i))
@@ -382,8 +382,7 @@ class Scheduler:
         return Dimension(span, dim.terms, origin, dim.shift, tiling.needs_zeros(stage.view, i))
 
     def _is_checked(self, stage: Stage, i: int) -> bool:
-        dim = stage.dims[i]
-        is_plain = bool(dim.terms) and dim == self.tiling.contraction.plain(dim.axis)
+        is_plain = self.tiling.contraction.is_plain(stage.dims[i])
         return stage.is_packed and not is_plain and all(run.chunk == 1 for run in stage.runs if run.dim == i)
 
     def _overhangs(self, stage: Stage, i: int) -> bool:

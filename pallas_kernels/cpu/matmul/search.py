@@ -58,12 +58,25 @@ def ranked(problem: Product, device: Cpu, tiles: int, blocks: int) -> list[Bluep
 
     for kind_number, kind in enumerate(_kinds(problem, device)):
         bases = _partitions(problem, kind, device)
+        bases = bases[:1] if tiles == 1 and bases and _fills(Blocking(problem, bases[0])) else bases
         times = [_doubted(multiplying(base), base != bases[0]) for base in bases] if bases[1:] else [0]
         for base in [bases[i] for i in np.argsort(times)[:tiles]]:
             for number, packing in enumerate(_packings(Blocking(problem, base), device)):
                 for time, blueprint in _best_blocks(Blocking(problem, packing), device, blocks):
                     found.append((_doubted(time * device.cores, kind_number + number > 0), blueprint))
     return [blueprint for _, blueprint in sorted(found, key=lambda pair: pair[0])]
+
+
+def _fills(blocking: Blocking) -> bool:
+    """Whether the partitions reach so little past the result that no others could clearly gain."""
+    axes, partition = blocking.contraction, blocking.blueprint.partition
+    rows, columns = (
+        blocking.size([blocking.sliding_axis] if blocking.sliding_axis else axes.m),
+        axes.sizes[axes.n],
+    )
+    covered = round_up(rows, partition.m) * round_up(columns, blocking.panel_width)
+    is_usual = not (axes.shares_columns or blocking.has_short_k)
+    return is_usual and covered <= rows * columns * (1 + _CLEAR_SHARE)
 
 
 def _doubted(cycles: float, is_unusual: bool) -> float:
@@ -96,30 +109,30 @@ def varied(problem: Product, device: Cpu) -> list[Blueprint]:
 def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:
     """The kinds of vector that suit the problem, the usual one first."""
     axes, lanes = contraction(problem), device.lanes(problem.accumulator)
-    rows, columns, depth = (
-        math.prod(axes.sizes[axis] for axis in axes.m),
-        axes.sizes[axes.n],
-        axes.sizes[axes.k[-1]],
-    )
+    rows, columns = math.prod(axes.sizes[axis] for axis in axes.m), axes.sizes[axes.n]
+    depth, factors = axes.sizes[axes.k[-1]], [axes.lhs.dtype, axes.rhs.dtype]
+
+    def covering(axis: str) -> int:
+        """The narrowest vector that holds the axis, or else the widest."""
+        return min(lanes, 1 << (axes.sizes[axis] - 1).bit_length())
 
     def narrowed(axis: str) -> int:
-        """A size that is not compiled in has no vectors of its own either."""
-        return min(lanes, 1 << (axes.sizes[axis] - 1).bit_length()) if is_static(axis) else lanes
+        """The same, but only for a size that is compiled in."""
+        return covering(axis) if is_static(axis) else lanes
 
     def kind(tile: Size, across_groups: bool = False) -> Blueprint:
         return Blueprint(tile, Size(1, 1, 1), Size(1, 1, 1), across_groups=across_groups)
 
     is_static = Blocking(problem, kind(Size(1, lanes, 1))).is_static
     if constraints.has_plain_k(axes) and depth > 1 and columns >= lanes and not axes.shares_columns:
-        yield from (kind(Size(row.rows, lanes, row.depth)) for row in device.dots[::-1] if row.takes(problem))
+        dots = (row for row in reversed(device.dots) if row.takes(factors, problem.accumulator))
+        yield from (kind(Size(row.rows, lanes, row.depth)) for row in dots)
     yield kind(Size(1, narrowed(axes.n), 1))
     is_thin = columns < lanes or (rows <= _FEW_ROWS and axes.rhs.dims[-1].axis in axes.k)
     if constraints.has_lanes_along_k(axes) and depth > 1 and is_thin:
         yield kind(Size(1, 1, narrowed(axes.k[-1])))
     if constraints.has_lanes_across_groups(axes) and columns < lanes:
-        yield kind(
-            Size(1, min(lanes, 1 << (axes.sizes[axes.batch[-1]] - 1).bit_length()), 1), across_groups=True
-        )
+        yield kind(Size(1, covering(axes.batch[-1]), 1), across_groups=True)
 
 
 def _partitions(problem: Product, kind: Blueprint, device: Cpu) -> list[Blueprint]:

@@ -276,7 +276,7 @@ class Tiling(Blocking):
             stage.view.name in self.problem.constants
             and stage.is_packed
             and stage.dtype == stage.view.dtype
-            and all(dim.terms and dim == self.contraction.plain(dim.axis) for dim in stage.dims)
+            and all(map(self.contraction.is_plain, stage.dims))
         )
 
     def _runs(self, view: View) -> list[Run]:
@@ -307,3 +307,7 @@ class Tiling(Blocking):
             return run.extent
         has_pairs = self.problem.work_on(view.name) and view.dims[run.dim].size % (2 * lanes) == 0
         return max(lanes * (2 if has_pairs else 1), CACHE_LINE // self.accumulator.itemsize)
+
+
+# One for each product and blueprint, since its plan, its cost and its launch all work out the same things.
+tiling_of = functools.lru_cache(maxsize=64)(Tiling)

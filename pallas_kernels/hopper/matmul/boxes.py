@@ -193,9 +193,9 @@ class Arrangement:
                 first, last = dim.reach(padded)
                 offset = max(dim.offset, -first)
                 size = max(dim.size + offset - dim.offset, offset + last + 1)
-                return dataclasses.replace(dim, size=size, offset=offset)
+                return dim._replace(size=size, offset=offset)
             unit = VECTOR_BYTES // dtype.itemsize if i == order[-1] else max([1, *factors[i].values()])
-            return dataclasses.replace(dim, size=round_up(dim.size, unit))
+            return dim._replace(size=round_up(dim.size, unit))
 
         return Arrangement(source, tuple(order), View(source.name, tuple(map(grown, order)), dtype))
 
@@ -204,7 +204,7 @@ class Arrangement:
         outer, pairs = self.view.dims[:-2], list(zip(self.view.dims[-2:], tiling, strict=False))
         if not (self.copied_bytes and len(pairs) == 2 and all(dim.size > tile for dim, tile in pairs)):
             return self
-        grown = (dataclasses.replace(dim, size=round_up(dim.size, tile)) for dim, tile in pairs)
+        grown = (dim._replace(size=round_up(dim.size, tile)) for dim, tile in pairs)
         return dataclasses.replace(self, view=dataclasses.replace(self.view, dims=(*outer, *grown)))
 
     @property

@@ -56,7 +56,7 @@ def matrices(problem: Product, pads_sum: bool = False) -> Contraction:
     """The contraction with an axis of rows even if it has only one, and with n last in the result."""
     axes = contract(problem)
     # Each phase takes only its own taps, so its shift never leaves the weights.
-    taps = (dataclasses.replace(dim, slack=0) if dim.axis in axes.phases else dim for dim in axes.rhs.dims)
+    taps = (dim._replace(slack=0) if dim.axis in axes.phases else dim for dim in axes.rhs.dims)
     axes = dataclasses.replace(axes, rhs=dataclasses.replace(axes.rhs, dims=tuple(taps)))
     if pads_sum:
         lhs, rhs = (
@@ -241,7 +241,7 @@ class Tiling:
         """The output's dimensions. TMA needs whole vectors and strides, so they may exceed the result's."""
         unit = VECTOR_BYTES // min(dtype.itemsize for dtype in self.ending.dtypes.values())
         *outer, last = self.contraction.out.dims
-        dims = [dataclasses.replace(dim, size=round_up(dim.size, dim.slack + 1)) for dim in outer]
+        dims = [dim._replace(size=round_up(dim.size, dim.slack + 1)) for dim in outer]
         splits = Dim(self.blueprint.split_k, (("split", 1),))
         return (splits, *dims, dataclasses.replace(last, size=round_up(last.size, unit)))
 
