@@ -2,7 +2,6 @@
 
 import functools
 import json
-import statistics
 import subprocess
 import sys
 import xml.etree.ElementTree as ET
@@ -93,19 +92,11 @@ def test_the_inner_loop_of_a_dense_convolution_spills_nothing(target):
     assert inner_loops.spills(inner_loops.loop_of(plan.problem, target)) == 0
 
 
-def test_the_prices_of_xla_are_those_that_the_measurements_give():
+@pytest.mark.parametrize(("model", "regret"), [("main loop", 1.06), ("winograd", 1.2), ("xla", 1.15)])
+def test_the_prices_are_those_that_the_measurements_give(model, regret):
     from benchmarks.costs import fit
-    from cubek_jax.programs import gains
 
-    samples, prices = fit.against_xla(), np.array([*gains.PRICES.values()])
-    np.testing.assert_allclose(fit.fitted(samples, gains.PRICES), prices, rtol=0.1)
-    assert statistics.geometric_mean([sample.regret(prices) for sample in samples]) < 1.1
-
-
-def test_the_prices_are_those_that_the_measurements_give():
-    from benchmarks.costs import fit
-    from pallas_kernels.cpu.matmul import cost
-
-    samples, prices = fit.samples(), np.array([*cost.PRICES.values()])
-    np.testing.assert_allclose(fit.fitted(samples, cost.PRICES), prices, rtol=0.1)
-    assert np.mean([sample.regret(prices) for sample in samples]) < 1.06
+    prices = {"main loop": fit.cost, "winograd": fit.winograd, "xla": fit.gains}[model].PRICES
+    samples = fit.against_xla() if model == "xla" else fit.samples(of_winograd=model == "winograd")
+    np.testing.assert_allclose(fit.fitted(samples, prices), [*prices.values()], rtol=0.1)
+    assert np.mean([sample.regret(np.array([*prices.values()])) for sample in samples]) < regret

@@ -1,4 +1,4 @@
-"""Finds the prices in `cpu/matmul/cost.py` and `programs/gains.py` from this folder's files.
+"""Finds the prices in `cpu/matmul/cost.py`, Winograd's `cost.py` and `programs/gains.py`, from the files here.
 
 python -m benchmarks.costs.fit
 
@@ -44,11 +44,11 @@ class Sample(NamedTuple):
 
 
 def sample(processor: str, measured: records.Measurements, record: records.Record) -> Sample:
-    device, rows = measured.device, []
+    device, rows, is_winograd = measured.device, [], record.problem.form.algorithm == "winograd"
     megahertz = measured.flops / 1e6 / (device.cores * device.multipliers * device.vector_bytes / 2)
     device = dataclasses.replace(device, cores=speeds.workers(record.problem, device))
     for blueprint in record.microseconds:
-        if record.problem.form.algorithm == "winograd":
+        if is_winograd:
             layout = Layout(record.problem, blueprint)
             amounts, cycles = winograd.amounts(layout, device), winograd.cycles(layout, device)
             share = speeds.share(layout.programs, device.cores)
@@ -56,8 +56,9 @@ def sample(processor: str, measured: records.Measurements, record: records.Recor
             blocking = Blocking(record.problem, blueprint)
             amounts, cycles = cost.amounts(blocking, device), cost.cycles(blocking, device)
             share = speeds.share(blocking.programs * blocking.splits, device.cores)
-        unpriced = cycles - share * cost.priced(amounts) + share * amounts["step"]
-        rows.append([*(share * amounts.get(name, 0) for name in cost.PRICES), unpriced])
+        prices = winograd.PRICES if is_winograd else cost.PRICES
+        row = [share * amounts[name] for name in prices]
+        rows.append([*row, cycles - np.dot(row, [*prices.values()])])
     table = np.array(rows, float)
     return Sample(
         processor, table[:, :-1], table[:, -1], megahertz * np.array([*record.microseconds.values()])
@@ -84,8 +85,11 @@ def fitted(samples: Sequence[Sample], start: Mapping[str, float]) -> np.ndarray:
     return np.exp(unknowns[:-1])
 
 
-def samples() -> list[Sample]:
-    files = {path.stem: records.Measurements.read(path) for path in sorted(records.FOLDER.glob("*.json"))}
+def samples(of_winograd: bool = False) -> list[Sample]:
+    paths = [
+        path for path in sorted(records.FOLDER.glob("*.json")) if ("winograd" in path.stem) == of_winograd
+    ]
+    files = {path.stem: records.Measurements.read(path) for path in paths}
     return [sample(name, measured, record) for name, measured in files.items() for record in measured.records]
 
 
@@ -121,6 +125,7 @@ def report(found: Sequence[Sample], prices: Mapping[str, float]) -> None:
 
 def main(_: Sequence[str]) -> None:
     report(samples(), cost.PRICES)
+    report(samples(of_winograd=True), winograd.PRICES)
     report(against_xla(), gains.PRICES)
 
 

@@ -168,6 +168,7 @@ def _measure() -> None:
 
 
 def main(_: Sequence[str]) -> None:
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # Handing a call to another thread is noisy.
     target = targets.host()
     if AVX2.value:
         narrow = dataclasses.replace(target.device, name="avx2", vector_bytes=32, registers=16)

@@ -43,8 +43,6 @@ PRICES = {
     "line written": 17.0,
     "stretch written": 26.0,
     "column swept": 11.0,  # In each block, for an epilogue's operands and reductions.
-    "point transformed": 2.5,  # A vector, at one of Winograd's points, on its way there or back.
-    "point beyond L2": 5.0,  # A line of those.
 }
 
 # A usual core.

@@ -243,7 +243,7 @@ class Tiling:
         *outer, last = self.contraction.out.dims
         dims = [dim._replace(size=round_up(dim.size, dim.slack + 1)) for dim in outer]
         splits = Dim(self.blueprint.split_k, (("split", 1),))
-        return (splits, *dims, dataclasses.replace(last, size=round_up(last.size, unit)))
+        return (splits, *dims, last._replace(size=round_up(last.size, unit)))
 
     def _results(self, m: Side, width: int = WGMMA_COLUMNS) -> dict[str, Stage | None]:
         rows, columns = dataclasses.replace(m, length=WGMMA_ROWS), dataclasses.replace(self.n, length=width)

@@ -1,4 +1,4 @@
-"""Estimates the cycles of the one kernel, at the main loop's prices, and searches its blueprints by that."""
+"""Estimates the cycles of the one kernel, mostly at the main loop's prices, and searches its blueprints."""
 
 import dataclasses
 import functools
@@ -17,6 +17,12 @@ from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.problems import Product
 from pallas_kernels.problems.geometry import cdiv, round_up
 
+# In cycles, beside the main loop's. `python -m benchmarks.costs.fit` finds them.
+PRICES = {
+    "point transformed": 1.2,  # A vector, at one of the points, on its way there or back.
+    "point beyond L2": 6.1,  # A line of those.
+}
+
 # Of the tiles, of n and of the depth.
 _BLOCK_SIZES = (16, 32, 48, 72, 96, 144), (32, 64, 128, 256), (32, 64, 128, 256)
 _FIRST_BLOCK = 72, 128, 64
@@ -27,8 +33,11 @@ _PROGRAMS_PER_CORE = 2  # That a split of k aims for. Each partial sum is brough
 
 def cycles(layout: Layout, device: Cpu) -> float:
     """The estimated time. Partial sums take one more kernel."""
-    work = speeds.parallel(priced(amounts(layout, device)), layout.programs, device.cores)
-    return work + speeds.KERNEL_CYCLES * (layout.blueprint.split_k > 1)
+    found = amounts(layout, device)
+    work = sum(price * found.pop(name) for name, price in PRICES.items()) + priced(found)
+    return speeds.parallel(work, layout.programs, device.cores) + speeds.KERNEL_CYCLES * (
+        layout.blueprint.split_k > 1
+    )
 
 
 def amounts(layout: Layout, device: Cpu) -> Amounts:
