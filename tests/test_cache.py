@@ -89,6 +89,19 @@ def test_layers_of_any_size_share_a_kernel_and_settings_do_not(compiled):
     assert len(compiled) == 2
 
 
+@pytest.mark.parametrize(("is_out_in", "axis"), [(False, 0), (False, 1), (True, 0), (True, 1)])
+def test_weights_of_any_shape_share_a_streaming_kernel(is_out_in, axis, compiled, prefer):
+    prefer("streaming")
+    product = functools.partial(ck.matmul, transpose_b=is_out_in)
+    for shape in [(96, 256), (328, 1152)]:
+        x, w = random((2, shape[is_out_in]), shape)
+        q = ck.quantize(w, "int4", block_size=32, axis=axis)
+        assert ck.explain(product, x, q)[0].routine == "streaming"
+        floats = np.float64(np.asarray(q))
+        np.testing.assert_allclose(product(x, q), x @ (floats.T if is_out_in else floats), atol=1e-3)
+    assert len(compiled) == 1
+
+
 def test_kernels_share_their_block_product():
     def block_products(op, *shapes):
         forced = ck.Blueprint((1, 4, 1), (4, 2, 2), (5, 3, 72))

@@ -148,7 +148,13 @@ def test_a_few_rows_times_a_matrix_of_codes(seed, prefer):
         check_a_few_rows(seed)
 
 
-def check_a_few_rows(seed):
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_rows_under_the_interpreter(seed, prefer):
+    prefer("streaming")
+    check_a_few_rows(seed, backend="interpret")
+
+
+def check_a_few_rows(seed, backend="cpu"):
     rng, is_out_in, axis = np.random.default_rng(seed), bool(seed % 2), seed // 2 % 2
     rows, sides = int(rng.integers(1, 7)), [int(rng.integers(256, 700)), int(rng.integers(256, 700))]
     x, w, bias = random((rows, sides[is_out_in]), sides, (sides[not is_out_in],))
@@ -158,9 +164,9 @@ def check_a_few_rows(seed):
     )
     assert ck.explain(functools.partial(ck.matmul, transpose_b=is_out_in), x, q)[0].routine == "streaming"
     if seed % 5 == 4:
-        check_quantized(q, x.T, transpose_a=not is_out_in)
+        check_quantized(q, x.T, backend=backend, transpose_a=not is_out_in)
     else:
-        check_quantized(x, q, *[bias][: seed % 3], transpose_b=is_out_in)
+        check_quantized(x, q, *[bias][: seed % 3], backend=backend, transpose_b=is_out_in)
 
 
 @pytest.mark.parametrize(
@@ -181,6 +187,15 @@ def test_a_few_rows_keep_the_range_of_the_floats(is_out_in, axis, kind, rows, pr
             np.testing.assert_allclose(
                 product(rows, q), rows @ floats, 0, 1e-5 * (x @ abs(floats)).max() * rows.min()
             )
+
+
+@pytest.mark.parametrize("is_out_in", [False, True])
+def test_a_few_rows_times_fewer_lines_than_fill_a_vector(is_out_in, prefer):
+    prefer("streaming")
+    x, w = random((3, (21, 130)[is_out_in]), (21, 130))
+    q = ck.quantize(w, "int4", block_size=8, axis=0)
+    assert ck.explain(functools.partial(ck.matmul, transpose_b=is_out_in), x, q)[0].routine == "streaming"
+    check_quantized(x, q, transpose_b=is_out_in)
 
 
 @pytest.mark.parametrize("is_out_in", [False, True])

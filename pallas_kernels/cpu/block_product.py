@@ -40,16 +40,17 @@ from pallas_kernels.planning.device import CACHE_LINE
 
 Tiles = list[list[jax.Array]]  # One vector for each row and column of the partition.
 Place = Sequence[Index]  # Along each dimension of a source.
+_State = tuple[list[Int32], Tiles]  # Of the inner loop: how far the factors have moved, and the sums.
 
 _PANELS_AHEAD = 4  # Of a factor that is read from memory: one or two KB along each row.
 
 
 class Source(Protocol):
     def read(self, starts: Place, lengths: Mapping[int, int]) -> jax.Array:
-        """From `starts` in the block: a slice of each dimension in `lengths`, one index of the others."""
+        """Reads from `starts` in the block: a slice of each dimension in `lengths`, else one index."""
 
     def prefetch(self, anchor: jax.Array, starts: Place, lengths: Mapping[int, int]) -> jax.Array:
-        """The same elements, which may lie anywhere. It returns `anchor`, as `native.prefetch` does."""
+        """Prefetches what `read` would give, which may lie anywhere, and returns `anchor`."""
 
 
 class Plain(NamedTuple):
@@ -100,9 +101,11 @@ class Factor(NamedTuple):
       beyond: what each further panel adds.
       lengths: the slices that make a tile.
       shape: a tile's. It is a scalar, with an axis of lanes if the factor has that, and then one of the parts
-        that a dot-product instruction adds up.
+        that a dot-product instruction adds up. Where each lane has parts of its own in both factors, as the
+        codes in a word are, both tiles are `[parts, lanes]`.
       is_cold: whether it is read from memory, as it lies. A later panel's tiles are then prefetched.
       is_ragged: whether the lanes past a segment's end must be cleared. In a window they hold another tap's.
+      scales: for a right factor, gives the vector that multiplies the products of the tile at a place.
     """
 
     source: Source
@@ -115,12 +118,16 @@ class Factor(NamedTuple):
     dtype: np.dtype
     is_cold: bool = False
     is_ragged: bool = False
+    scales: Callable[[Place], jax.Array] | None = None
 
     def for_panel(self, panel: Index) -> "Factor":
         return self._replace(start=_sum(self.start, [panel * each for each in self.beyond]))
 
+    def in_column(self, place: Place, column: int) -> Place:
+        return _sum(place, [column * each for each in self.across]) if self.across else place
+
     def tile(self, place: Place, column: int, remaining: Index = 0) -> jax.Array:
-        place = _sum(place, [column * each for each in self.across]) if self.across else place
+        place = self.in_column(place, column)
         tile = lax.convert_element_type(
             lax.reshape(self.source.read(place, self.lengths), self.shape), self.dtype
         )
@@ -134,7 +141,7 @@ class Factor(NamedTuple):
 
 
 class Listed(NamedTuple):
-    """So many rows of a table of int32s."""
+    """A list that lies in `length` rows of a table of int32s, from row `first`."""
 
     table: Ref
     first: Index
@@ -145,7 +152,7 @@ class Listed(NamedTuple):
 
 
 def put(table: Ref, number: Index, entries: Sequence[Index]) -> None:
-    """Writes a row of such a table."""
+    """Writes a row of the table of a `Listed`."""
     for i, entry in enumerate(entries):
         table[indexer(number, i)] = jnp.asarray(int32(entry))
 
@@ -155,7 +162,7 @@ def _sum(first: Place, second: Place) -> Place:
 
 
 class Destination(NamedTuple):
-    """Each panel's sums go to a flat ref, row by row from `start`. Unless `adds` is 0, they are added."""
+    """Where the panels' sums go: to a flat ref, row by row from `start`. Unless `adds` is 0, they add."""
 
     ref: Ref
     start: Index
@@ -172,7 +179,7 @@ def block_product(
     panels: Index,
     sums: Destination,
 ) -> None:
-    """Calls the one that is compiled for this partition, and kind of factor. A `run` is so many segments."""
+    """Runs `multiply` as a subroutine, which is compiled once for each partition and kind of factor."""
     lhs, rhs = (factor._replace(start=[Traced(int32(i)) for i in factor.start]) for factor in (lhs, rhs))
     _shared(partition, lhs, rhs, rows, segments, run, panels, sums)
 
@@ -194,8 +201,9 @@ def multiply(
     first: Callable[[Index, Index], Tiles] | None = None,
     last: Callable[[Tiles, Factor], Tiles] | None = None,
 ) -> None:
-    """The same, as part of its caller, which may give a panel's `first` tiles, and change a run's `last`.
+    """Multiplies the rows by each panel, in line, and stores the sums after each `run` of segments.
 
+    The caller may give a panel's `first` tiles, and change a run's `last`.
     A segment is its length, the queued cache lines to prefetch before it, and its place in each factor.
     """
     rank, size = len(lhs.start), partition.rows * partition.row_length
@@ -233,16 +241,27 @@ def along(
     length: Index,
     left: Place,
     right: Place,
+    prefetch: Callable[[Index, jax.Array], jax.Array] | None = None,
 ) -> Tiles:
-    """The same for one segment, of `length` elements from `left` and `right`. `rows` are whole places."""
+    """Adds the products of one segment, of `length` elements from `left` and `right`, to `tiles`.
+
+    `rows` are whole places. `prefetch` runs once in each trip of the loop, on its number and an anchor.
+    """
     strides, unit = [*lhs.stride, *rhs.stride], partition.unit
+    shares_columns = lhs.across is not None
+    shares_loads = shares_columns and isinstance(length, int)
 
     def advanced(move: Int32, stride: Index) -> Int32:
-        """With one index for all the rows, LLVM would need a register for each row and each unrolled step."""
+        """Moves an index on. Unless it is hidden, LLVM needs a register for each row and unrolled step."""
         following = int32(Traced(move) + stride)
         return following if isinstance(stride, int) or lhs.across else lax.optimization_barrier(following)
 
-    def step(i: Index, state: tuple[list[Int32], Tiles]) -> tuple[list[Int32], Tiles]:
+    def lead(trip: Index, state: _State) -> _State:
+        assert prefetch
+        moves, ((anchor, *others), *lower) = state
+        return moves, [[prefetch(trip, anchor), *others], *lower]
+
+    def step(i: Index, state: _State) -> _State:
         moving = iter(state[0])
         moves = [
             move if is_known(stride, 0) else Traced(next(moving))
@@ -250,20 +269,22 @@ def along(
         ]
         remaining = length - i * unit if lhs.is_ragged or rhs.is_ragged else 0
         places = [_sum(row, moves[: len(left)]) for row in rows], _sum(rhs.start, moves[len(left) :])
-        tiles = _step(
-            partition,
-            state[1],
+        readers = (
             functools.cache(lambda i, j: lhs.tile(places[0][i], j, remaining)),
             functools.cache(lambda j: rhs.tile(places[1], j, remaining)),
-            shares_columns=lhs.across is not None,
-            shares_loads=lhs.across is not None and isinstance(length, int),
+            functools.cache(lambda j: rhs.scales(rhs.in_column(places[1], j)) if rhs.scales else None),
         )
+        if len(lhs.shape) == 2:
+            tiles = _step_in_parts(partition, state[1], *readers)
+        else:
+            tiles = _step(partition, state[1], *readers, shares_columns, shares_loads)
         return list(map(advanced, state[0], [stride for stride in strides if not is_known(stride, 0)])), tiles
 
     first = [
         int32(move) for move, stride in zip([*left, *right], strides, strict=True) if not is_known(stride, 0)
     ]
-    return loops.loop(length if unit == 1 else steps(length, unit), step, (first, tiles), partition.unroll)[1]
+    count = length if unit == 1 else steps(length, unit)
+    return loops.loop(count, step, (first, tiles), partition.unroll, lead if prefetch else None)[1]
 
 
 def _step(
@@ -271,6 +292,7 @@ def _step(
     tiles: Tiles,
     left: Callable[[int, int], jax.Array],
     right: Callable[[int], jax.Array],
+    scales: Callable[[int], jax.Array | None],
     shares_columns: bool,
     shares_loads: bool,
 ) -> Tiles:
@@ -285,15 +307,45 @@ def _step(
         if partition.loads_ahead and j + 1 < partition.columns:
             right(j + 1)
         left_tile = left(i, j if shares_columns else 0)
-        if right_tile.ndim == 2:
-            product = lax.dot(right_tile, left_tile, preferred_element_type=partition.dtype)
-        else:
-            product = lax.mul(left_tile, right_tile)
-        tiles[i][j] = lax.add(tiles[i][j], product)
+        tiles[i][j] = lax.add(tiles[i][j], _product(partition, left_tile, right_tile, scales(j)))
     return tiles
 
 
+def _product(partition: Partition, left: jax.Array, right: jax.Array, scales: jax.Array | None) -> jax.Array:
+    """Multiplies two tiles. `scales` go on the side that then takes fewer instructions."""
+    if right.ndim == 2:
+        return lax.dot(right, left, preferred_element_type=partition.dtype)
+    if scales is None:
+        return lax.mul(left, right)
+    # A tile may be several vectors long, and those then share their scales.
+    vectors = right.size // scales.size
+    scales = lax.concatenate([scales] * vectors, 0)
+    return (left * scales) * right if partition.rows <= vectors else left * (right * scales)
+
+
+def _step_in_parts(
+    partition: Partition,
+    tiles: Tiles,
+    left: Callable[[int, int], jax.Array],
+    right: Callable[[int], jax.Array],
+    scales: Callable[[int], jax.Array | None],
+) -> Tiles:
+    """`_step` for tiles of `[parts, lanes]`. It adds up the parts' products, and then scales their sum."""
+    rights = [list(right(j)) for j in range(partition.columns)]
+    lefts = [list(left(i, 0)) for i in range(partition.rows)]
+    sums: Tiles = []
+    # A part at a time for all the tiles. With a tile at a time, LLVM would hold all its parts, and spill.
+    for part in range(len(rights[0])):
+        products = [[lax.mul(x[part], y[part]) for y in rights] for x in lefts]
+        sums = jax.tree.map(lax.add, sums, products) if part else products
+    for j in range(partition.columns):
+        if (scale := scales(j)) is not None:
+            for row in sums:
+                row[j] = lax.mul(row[j], scale)
+    return jax.tree.map(lax.add, tiles, sums)
+
+
 def flattened(partition: Partition, tiles: Tiles) -> jax.Array:
-    """The sums, row by row."""
+    """Joins the sums into one vector, row by row."""
     own = lax.concatenate([tile for row in tiles for tile in row], 0)
     return own.reshape(-1, partition.lanes).sum(1, dtype=partition.dtype) if partition.sums_lanes else own

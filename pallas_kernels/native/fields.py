@@ -8,7 +8,7 @@ from jax.interpreters import mlir
 
 
 def top_field(words: jax.Array, bits: int, number: int) -> jax.Array:
-    """As f32, the int32s that hold a field of `words` in their top 2, 4 or 8 `bits`, and then zeros.
+    """Moves a field of 2, 4 or 8 `bits` to the top of each word, clears the rest, and converts to f32.
 
     Fields are numbered from the lowest bits. Shifting one down to its own value takes an instruction more.
     """

@@ -1,4 +1,4 @@
-"""`top_field`, in as few instructions as each target allows."""
+"""Translates `top_field`, in as few instructions as each target allows."""
 
 import numpy as np
 
@@ -24,7 +24,7 @@ def _looked_up(builder: Builder, bits: int, number: int, words: Vec) -> Vec:
 
 
 def _shuffled(builder: Builder, bits: int, number: int, words: Vec) -> Vec:
-    """The field goes to the top of its byte, as do those of the other bytes. One shuffle does the rest."""
+    """Shifts the field to the top of its byte, and shuffles that up. Other bytes' fields share the shift."""
     byte, place = divmod(number, 8 // bits)
     mask = int(np.full(4, -1 << 8 - bits, np.int8).view(np.int32)[0])
     tops = builder.binary("and", builder.binary("shl", words, 8 - bits * (place + 1)), mask)

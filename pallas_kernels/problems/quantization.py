@@ -43,8 +43,9 @@ KINDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Quantization:
-    """One scale serves `block_size` elements along `axis` (counted from the end), or with None all.
+    """How an array is stored as codes and scales.
 
+    One scale serves `block_size` elements along `axis` (counted from the end), or with None all.
     `columns` is the length of the last axis, and `dtype` that of the array that the codes stand for.
     """
 
@@ -82,7 +83,7 @@ class Quantization:
         return (numbers * scales.astype(self.working_dtype)).astype(self.dtype)
 
     def encode(self, numbers: jax.Array) -> jax.Array:
-        """The nearest codes, ties to even, one to an element."""
+        """Rounds to the nearest codes, ties to even, and gives one to an element."""
         kind = KINDS[self.kind]
         numbers = jnp.clip(jnp.nan_to_num(numbers), kind.lowest, kind.largest)
         if kind.mantissa is None:
@@ -93,7 +94,7 @@ class Quantization:
         return codes | (numbers < 0).astype(np.int32) << (kind.bits - 1)
 
     def nearest(self, numbers: jax.Array) -> jax.Array:
-        """Those that have a code."""
+        """Rounds to the nearest numbers that have a code."""
         kind = KINDS[self.kind]
         if kind.mantissa is None:
             return jnp.round(jnp.clip(numbers, kind.lowest, kind.largest))

@@ -1,5 +1,6 @@
 """Where an operand's values come from: a block of an array, or blocks of quantized codes and of scales."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
@@ -14,7 +15,7 @@ from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
 from pallas_kernels.cpu.matmul.schedule import Operand, Position, Scheduler, blocked
 from pallas_kernels.cpu.matmul.stages import Stage
 from pallas_kernels.language.indices import Index, Ref, indexer, int32, span
-from pallas_kernels.problems import Quantized
+from pallas_kernels.problems import Array, Quantized
 from pallas_kernels.problems.contraction import Dim
 from pallas_kernels.problems.geometry import cdiv
 
@@ -37,7 +38,7 @@ class Grouped(NamedTuple):
         return granule % self.per == 0 or (granule == length and self.per % length == 0)
 
     def groups(self, length: int) -> int:
-        """How many a slice of `length` can touch."""
+        """How many codes or scales a slice of `length` can touch."""
         return cdiv(length, self.per) if self.is_aligned(length) else cdiv(length - 1, self.per) + 1
 
 
@@ -80,15 +81,21 @@ def described(
         size, reach, distance = (scheduler.on([dim.axis], each) for each in (dim.size, length, step))
         return Span(size, reach, ((dim.axis, distance),), per=dim.per, overhangs=is_ragged or reads_further)
 
-    codes = Blocked(tuple(map(covering, stored.codes)), given.codes.dtype)
-    scales = Blocked(tuple(map(covering, stored.scales)), given.scales.dtype)
     layout = Codes(
         tuple(dim.axis for dim in stage.dims),
         tuple(map(grouped, stored.codes)),
         tuple(map(grouped, stored.scales)),
         "numbers" if stage is tiling.rhs and tiling.scales_sums else "values",
     )
-    return Quantized(codes, scales, stored.quantization), layout
+    return quantized(given, tuple(map(covering, stored.codes)), tuple(map(covering, stored.scales))), layout
+
+
+def quantized(
+    operand: Quantized[Array], codes: tuple[Span, ...], scales: tuple[Span, ...]
+) -> Quantized[Blocked]:
+    """The blocks of a quantized operand. They omit its `columns`, which would tie a kernel to one shape."""
+    quantization = dataclasses.replace(operand.quantization, columns=0)
+    return Quantized(Blocked(codes, operand.codes.dtype), Blocked(scales, operand.scales.dtype), quantization)
 
 
 def source(refs: Ref | Quantized[Ref], layout: Codes | None, coordinates: Coordinates) -> Source:
@@ -110,6 +117,21 @@ class Unpacking(NamedTuple):
     refs: Quantized[Ref]
     coordinates: Coordinates
     part: Literal["values", "numbers", "scales"]
+
+    @staticmethod
+    def of_matrix(refs: Quantized[Ref], sharing: tuple[int, int]) -> "Unpacking":
+        """Reads the values of a block that starts where its codes and scales do.
+
+        One scale serves so many lines and columns as `sharing` says, or with 0 all of them.
+        """
+        axes = "lines", "columns"
+        codes, scales = (
+            tuple(
+                Grouped(axis if per else "", per or 1, 0, None) for axis, per in zip(axes, pers, strict=True)
+            )
+            for pers in ((1, refs.quantization.per_byte), sharing)
+        )
+        return Unpacking(Codes(axes, codes, scales, "values"), refs, {}, "values")
 
     def read(self, starts: Sequence[Index], lengths: Mapping[int, int]) -> jax.Array:
         axes = self.layout.axes
@@ -133,7 +155,7 @@ class Unpacking(NamedTuple):
         return anchor  # Decoding takes long enough for the hardware to keep ahead.
 
     def _codes(self, position: Position, axis: str, length: int) -> jax.Array:
-        """Each in the top bits of an int32."""
+        """Reads `length` codes along an axis, each into the top bits of an int32."""
         dims, bits = self.layout.codes, self.refs.quantization.bits
         per = dims[-1].per
         is_aligned = bool(axis) and length % per == 0 and dims[-1].is_aligned(length)
@@ -164,7 +186,7 @@ class Unpacking(NamedTuple):
         return chosen
 
     def _place(self, dim: Grouped, position: Position) -> Index:
-        """Counted from the first element that the block's first code or scale serves."""
+        """The position on `dim`, from the first element that the block's first code or scale serves."""
         skew = 0 if dim.block is None else self.coordinates[dim.axis] * dim.block % dim.per
         return skew + position.get(dim.axis, 0)
 

@@ -1,203 +1,175 @@
-"""A product as a few rows times a stored matrix of codes, and how that matrix is cut into blocks.
+"""Describes a product as a few rows times a stored matrix of codes, and cuts that matrix into blocks."""
 
-A lane loads a 32-bit word, which holds several codes. Field `j` of a vector of words is then every so many
-columns from column `j` on. That order costs nothing, since only the few rows, or their sums, must follow it.
-"""
-
-import dataclasses
-import functools
 import math
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.matmul.constraints import most_accumulators
 from pallas_kernels.language import summation
+from pallas_kernels.language.indices import Index
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Product, Quantized
 from pallas_kernels.problems.contraction import Contraction, View, contract
 from pallas_kernels.problems.geometry import cdiv, round_up
-from pallas_kernels.problems.quantization import KINDS, Quantization
+from pallas_kernels.problems.quantization import KINDS
 
+Extent = TypeVar("Extent", bound=Index, covariant=True)
+EXTENTS = "lines", "columns", "block_lines", "block_strips", "blocks"  # The fields of that type.
+
+F32 = np.dtype(np.float32)
 # With more, the multiplying takes several times as long as the unpacking, and the main loop does it better.
 _MOST_ROWS = 6
 # This block and the next, which is on its way, stay in L2 beside all else.
 _BLOCK_BYTES = 64 << 10
-# Of the stored matrix. Fewer that share their scales would spend as long on those as on the codes.
-_FEWEST_LINES, _USUAL_LINES, _MOST_LINES = 8, 32, 64
+# In a block. Fewer that share their scales would spend as long on those as on the codes.
+FEWEST_LINES, _USUAL_LINES, _MOST_LINES = 8, 32, 64
 # Memory serves a shorter stretch of each line at well under its speed.
 _SHORTEST_STRETCH = 1024
+# The most steps in a block, and the most blocks that add to one sum. The two share a long run's error.
+RUN = summation.LONG_RUN // 2
 
 
-@dataclasses.dataclass(frozen=True)
-class Layout:
-    """The stored matrix has `lines` of `columns` codes. The `rows` are those of the other factor."""
+class Layout(NamedTuple, Generic[Extent]):
+    """A stored matrix has `lines` of `columns` codes. A strip is the columns in one vector of 32-bit words.
 
-    problem: Product
-    device: Cpu
+    The kernel gets the `Extent`s when it runs, and is compiled for the rest.
 
-    @functools.cached_property
-    def contraction(self) -> Contraction:
-        return contract(self.problem)
+    Attributes:
+      blocks: those along the sum, which one program takes in turn.
+      sums_lines: whether the matrix is `[in, out]`, so that each lane has a sum of its own.
+      rows: those of the other factor.
+      fields: the codes in a word.
+      sums_per_row: the fields, or under `[out, in]` the lines, whose sums are in registers together.
+      sharing: the lines and the columns that one scale serves, which are 0 for all of them.
+      overhangs: whether the last few lines, and whether the last strip, overhang the matrix. Only then do
+        they pay for it, which with masks would be up to a third of the time.
+    """
 
-    @functools.cached_property
-    def matrix(self) -> View:
-        return self.contraction.rhs if self.contraction.rhs.stored else self.contraction.lhs
-
-    @functools.cached_property
-    def other(self) -> View:
-        return self.contraction.lhs if self.contraction.rhs.stored else self.contraction.rhs
-
-    @functools.cached_property
-    def operand(self) -> Quantized:
-        return getattr(self.problem, self.matrix.name)
-
-    @property
-    def quantization(self) -> Quantization:
-        return self.operand.quantization
-
-    @property
-    def lines(self) -> int:
-        return self.operand.shape[-2]
-
-    @property
-    def columns(self) -> int:
-        return self.operand.shape[-1]
-
-    @functools.cached_property
-    def sums_lines(self) -> bool:
-        """Whether the matrix is `[in, out]`, so that lanes hold different sums. If not, they share one."""
-        return self.matrix.axes[0] in self.contraction.k
+    lines: Extent
+    columns: Extent
+    block_lines: Extent
+    block_strips: Extent
+    blocks: Extent
+    sums_lines: bool
+    rows: int
+    lanes: int
+    fields: int
+    sums_per_row: int
+    sharing: tuple[int, int]
+    overhangs: tuple[bool, bool]
 
     @property
-    def kept_axis(self) -> str:
-        return self.matrix.axes[self.sums_lines]
+    def width(self) -> int:
+        """The columns in a strip."""
+        return self.lanes * self.fields
 
     @property
-    def row_axes(self) -> list[str]:
-        return [axis for axis in self.contraction.out.axes if axis != self.kept_axis]
-
-    @functools.cached_property
-    def rows(self) -> int:
-        return math.prod(self.contraction.sizes[axis] for axis in self.row_axes)
-
-    # The scales.
-
-    @functools.cached_property
-    def sharing(self) -> tuple[int, int]:
-        """The lines and the columns that one scale serves, which are 0 for all of them."""
-        counts, quantization = self.operand.scales.shape, self.quantization
-        lines, columns = (
-            0 if counts[axis] == 1 else (axis == quantization.axis and quantization.block_size) or 1
-            for axis in (-2, -1)
-        )
-        return lines, columns
+    def strip_bytes(self) -> int:
+        return self.lanes * F32.itemsize
 
     @property
     def scales_columns(self) -> bool:
         """Whether each column has scales of its own. If not, each line has."""
         return self.sharing[1] == 1
 
-    @property
-    def code_unit(self) -> np.float32:
-        """What turns a code at the top of an int32 into its number."""
-        return np.float32(2.0 ** (self.quantization.bits - 32))
 
-    @property
-    def lift(self) -> np.float32:
-        """A factor of each scale that meets a row before its code, so that no term is flushed on the way."""
-        return np.float32(2**self.quantization.bits if self.sums_lines != self.scales_columns else 1)
+def programs(layout: Layout[int]) -> int:
+    """The blocks of the results."""
+    if layout.sums_lines:
+        return cdiv(layout.columns, layout.block_strips * layout.width)
+    return cdiv(layout.lines, layout.block_lines)
 
-    @property
-    def sum_unit(self) -> np.float32:
-        """What turns a sum into the true one."""
-        return self.code_unit / self.lift
 
-    @property
-    def is_supported(self) -> bool:
-        axes, matrix = self.contraction, self.matrix
-        if not matrix.stored or self.other.stored or self.problem.form.windows:
-            return False
-        is_one_matrix = len(matrix.axes) == 2 and self.lines * self.columns == math.prod(self.operand.shape)
-        if not (is_one_matrix and len(axes.k) == 1 and axes.k[0] in matrix.axes):
-            return False
-        if self.rows > _MOST_ROWS:
-            return False
-        lines, columns = self.sharing
-        if self.scales_columns:
-            are_whole = lines % _FEWEST_LINES == 0
-        else:
-            are_whole = lines <= 1 and columns % self.fields == 0
-            are_whole &= columns % self.width == 0 or self.width % columns == 0
-        runs = cdiv(self.counts[0], summation.LONG_RUN) if self.sums_lines else self.spans
-        return (
-            are_whole
-            and KINDS[self.quantization.kind].mantissa is None
-            # Values are never formed, and so cannot be rounded to a half type.
-            and self.quantization.dtype == self.problem.accumulator == np.float32
-            and self.columns >= self.width
-            and runs <= summation.SHORT_RUN
-            and self.kept_axis not in self.other.axes
-            and (not axes.bias or axes.bias.axes == [self.kept_axis])
+def scratch_shapes(layout: Layout[int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shapes of the ordered rows, by step of the sum, and of the sums, by run of blocks and panel."""
+    runs, rows, lanes = cdiv(layout.blocks, RUN), layout.rows, layout.lanes
+    if layout.sums_lines:
+        return (round_up(layout.lines, lanes), rows), (runs, layout.block_strips, rows, layout.fields, lanes)
+    ordered = cdiv(layout.columns, layout.width), rows * layout.width
+    return ordered, (runs, layout.block_lines // FEWEST_LINES, rows, FEWEST_LINES, lanes)
+
+
+def sides(axes: Contraction) -> tuple[View, View]:
+    """The factor that is the matrix, and the one that is the rows."""
+    return (axes.rhs, axes.lhs) if axes.rhs.stored else (axes.lhs, axes.rhs)
+
+
+def layout_of(problem: Product, device: Cpu) -> Layout[int] | None:
+    """Lays a problem out, or gives None if the kernel cannot run it."""
+    axes = contract(problem)
+    matrix, other = sides(axes)
+    if not matrix.stored or other.stored or problem.form.windows or len(matrix.axes) != 2 or len(axes.k) != 1:
+        return None
+    operand: Quantized = getattr(problem, matrix.name)
+    (lines, columns), quantization = operand.shape[-2:], operand.quantization
+    sums_lines = matrix.axes[0] in axes.k
+    kept = matrix.axes[sums_lines]
+    rows = math.prod(axes.sizes[axis] for axis in axes.out.axes if axis != kept)
+    lanes, fields, sharing = device.lanes(F32), 32 // quantization.bits, _sharing(operand)
+    width = lanes * fields
+    if not (
+        lines * columns == math.prod(operand.shape)
+        and axes.k[0] in matrix.axes
+        and kept not in other.axes
+        and (not axes.bias or axes.bias.axes == [kept])
+        and rows <= _MOST_ROWS
+        and columns >= width
+        and KINDS[quantization.kind].mantissa is None
+        # Values are never formed, and so cannot be rounded to a half type.
+        and quantization.dtype == problem.accumulator == F32
+        and _are_aligned(sharing, fields, width)
+    ):
+        return None
+    room, strips = most_accumulators(device) // rows, cdiv(columns, width)
+    if sums_lines:
+        block_lines = math.gcd(sharing[0], _USUAL_LINES) if sharing[1] == 1 else _USUAL_LINES
+        block_strips = _shared_out(
+            strips, max(sharing[1] // width, 1), speeds.workers(problem, device), device
         )
+        blocks, sums_per_row = cdiv(lines, block_lines), min(room, fields)
+    else:
+        fitting = min(max(_BLOCK_BYTES // (strips * device.vector_bytes), FEWEST_LINES), _MOST_LINES)
+        # Lines that share their columns' scales stay together, since each program scales the rows anew.
+        is_shared = sharing[1] == 1 and sharing[0] > 0
+        block_lines = math.gcd(sharing[0], _MOST_LINES) if is_shared else _power_of_two(fitting)
+        # The rows' elements for one block fill at most half of L1.
+        blocks = cdiv(strips, min(max(device.l1 // 2 // (rows * width * F32.itemsize), 1), RUN))
+        # A line needs a second register, for its sum within one strip.
+        block_strips, sums_per_row = cdiv(strips, blocks), min(room, FEWEST_LINES) // 2
+    if blocks > RUN * summation.SHORT_RUN:
+        return None
+    overhangs = not sums_lines and lines % FEWEST_LINES != 0, columns % width != 0
+    sizes = lines, columns, block_lines, block_strips, blocks
+    return Layout(*sizes, sums_lines, rows, lanes, fields, _power_of_two(sums_per_row), sharing, overhangs)
 
-    # The registers.
 
-    @property
-    def lanes(self) -> int:
-        return self.device.lanes(np.dtype(np.float32))
+def _sharing(operand: Quantized) -> tuple[int, int]:
+    counts, quantization = operand.scales.shape, operand.quantization
+    lines, columns = (
+        0 if counts[axis] == 1 else (axis == quantization.axis and quantization.block_size) or 1
+        for axis in (-2, -1)
+    )
+    return lines, columns
 
-    @property
-    def fields(self) -> int:
-        """The codes in a word."""
-        return 32 // self.quantization.bits
 
-    @property
-    def width(self) -> int:
-        """The columns in a strip, which is one vector of words."""
-        return self.lanes * self.fields
+def _are_aligned(sharing: tuple[int, int], fields: int, width: int) -> bool:
+    """Whether each scale serves whole panels of lines, or else whole words that tile a strip."""
+    lines, columns = sharing
+    if columns == 1:
+        return lines % FEWEST_LINES == 0
+    return lines <= 1 and columns % fields == 0 and (columns % width == 0 or width % columns == 0)
 
-    @property
-    def strip_bytes(self) -> int:
-        return self.device.vector_bytes
 
-    @functools.cached_property
-    def sums_per_row(self) -> int:
-        """For each row: the fields whose sums are in registers together, or the lines, with two sums each."""
-        room = most_accumulators(self.device) // self.rows
-        most = min(room, self.fields) if self.sums_lines else min(room // 2, _FEWEST_LINES // 2)
-        return 1 << most.bit_length() - 1
+def _shared_out(strips: int, unit: int, cores: int, device: Cpu) -> int:
+    """The strips in a block of `[in, out]`, a multiple of `unit`. Equal blocks balance the cores."""
+    nbytes = strips * device.vector_bytes
+    each = min(nbytes // (cores * _SHORTEST_STRETCH), speeds.PROGRAMS_PER_CORE)
+    blocks = round_up(max(each * cores, cdiv(nbytes * _USUAL_LINES, _BLOCK_BYTES)), cores)
+    sizes = [round_up(cdiv(strips, count), unit) for count in range(blocks, 2 * blocks + 1, cores)]
+    return next((size for size in sizes if strips % size == 0), sizes[0])
 
-    # The block.
 
-    @functools.cached_property
-    def strips(self) -> int:
-        """Those in one block."""
-        total = cdiv(self.columns, self.width)
-        if not self.sums_lines:
-            return total
-        cores, nbytes = speeds.workers(self.problem, self.device), total * self.strip_bytes
-        each = min(nbytes // (cores * _SHORTEST_STRETCH), speeds.PROGRAMS_PER_CORE)
-        blocks = round_up(max(each * cores, cdiv(nbytes * _USUAL_LINES, _BLOCK_BYTES)), cores)
-        # A block starts where a scale does. The last is slower if it is short.
-        unit = max(self.sharing[1] // self.width, 1)
-        sizes = [round_up(cdiv(total, count), unit) for count in range(blocks, 2 * blocks + 1, cores)]
-        return next((size for size in sizes if total % size == 0), sizes[0])
-
-    @functools.cached_property
-    def block_lines(self) -> int:
-        """Where columns have scales, all these lines share them."""
-        fitting = _BLOCK_BYTES // (self.strips * self.strip_bytes)
-        wanted = _USUAL_LINES if self.sums_lines else min(max(fitting, _FEWEST_LINES), _MOST_LINES)
-        return math.gcd(1 << wanted.bit_length() - 1, self.sharing[0] if self.scales_columns else 0)
-
-    @property
-    def spans(self) -> int:
-        """Under `[out, in]`: the parts of a line, so that the rows' elements for one fill half of L1."""
-        fitting = self.device.l1 // 2 // (self.rows * self.width * 4)
-        return cdiv(self.strips, min(max(fitting, 1), summation.LONG_RUN))
-
-    @property
-    def counts(self) -> tuple[int, int]:
-        """The blocks down the lines, and across the columns."""
-        return cdiv(self.lines, self.block_lines), cdiv(self.columns, self.strips * self.width)
+def _power_of_two(most: int) -> int:
+    return 1 << most.bit_length() - 1
