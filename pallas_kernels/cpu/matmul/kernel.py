@@ -44,6 +44,7 @@ from pallas_kernels.cpu.matmul.schedule import (
     blocked,
 )
 from pallas_kernels.cpu.matmul.sources import Codes
+from pallas_kernels.cpu.matmul.stages import PANEL
 from pallas_kernels.cpu.matmul.tiling import Tiling
 from pallas_kernels.cpu.matmul.writers import Writer
 from pallas_kernels.language import loops, summation
@@ -191,15 +192,26 @@ class _Block(NamedTuple):
     scratch: Refs
 
     def run(self, slot: Int32) -> None:
-        schedule, m = self.schedule, self.schedule.grid.m
+        schedule = self.schedule
         if not (schedule.is_short or schedule.skipped):
             lists.list_segments(schedule, self.point, self.lhs, self.rhs, self.scratch)
+        panels = steps(self.point.extents[schedule.grid.n], schedule.panel_width)
+        if any(axis == PANEL for strip in schedule.lhs.strips for axis, _ in strip.terms):
+            # Each panel has a patch of its own, whose rows then stay in L1 for the next row of windows.
+            loops.loop(panels, lambda panel, slot: self._along_m(panel, 1, slot), slot)
+        else:
+            self._along_m(0, panels, slot)
+
+    def _along_m(self, first_panel: Index, panels: Index, slot: Int32) -> Int32:
+        schedule, m = self.schedule, self.schedule.grid.m
 
         def partitions(count: Index, position: Callable[[Index], Position], slot: Int32) -> Int32:
             def partition(i: Index, slot: Int32) -> Int32:
                 first = i * schedule.partition.rows
                 length = minimum(count - first, schedule.partition.rows)
-                return self._along_n(_Rows(first, length, lambda row: position(first + row)), slot)
+                return self._along_n(
+                    _Rows(first, length, lambda row: position(first + row)), first_panel, panels, slot
+                )
 
             return loops.loop(steps(count, schedule.partition.rows), partition, slot)
 
@@ -207,14 +219,11 @@ class _Block(NamedTuple):
             return partitions(self.point.extents[m[-1]], lambda row: {**outer, m[-1]: row}, slot)
 
         if "rows" in self.scratch:
-            partitions(*lists.list_rows(schedule, self.point, self.lhs, self.scratch), slot)
-        elif m:
-            lists.walk(self.point, m[:-1], along_last, slot)
-        else:
-            partitions(1, lambda _: {}, slot)
+            return partitions(*lists.list_rows(schedule, self.point, self.lhs, self.scratch), slot)
+        return lists.walk(self.point, m[:-1], along_last, slot) if m else partitions(1, lambda _: {}, slot)
 
-    def _along_n(self, rows: _Rows, slot: Int32) -> Int32:
-        schedule, grid, extents = self.schedule, self.schedule.grid, self.point.extents
+    def _along_n(self, rows: _Rows, first_panel: Index, panels: Index, slot: Int32) -> Int32:
+        schedule, grid = self.schedule, self.schedule.grid
         if schedule.skipped:
             relist = functools.partial(
                 lists.list_segments, schedule, self.point, self.lhs, self.rhs, self.scratch
@@ -222,14 +231,15 @@ class _Block(NamedTuple):
             loops.when(lax.bitwise_or(rows.first == 0, schedule.skips > 0), lambda: relist(rows.position))
 
         def along_batch(element: Index, slot: Int32) -> Int32:
-            def from_panel(panel: Index, slot: Int32) -> Int32:
+            def from_panel(done: Index, slot: Int32) -> Int32:
+                panel = first_panel + done
                 corner = {axis: element * grid.axes[axis].unit for axis in grid.batch[-1:]}
                 corner[grid.n] = panel * schedule.panel_width
                 own = rows._replace(position=lambda row: {**rows.position(row), **corner})
                 factors = self.lhs.factor(element, panel), self.rhs.factor(element, panel)
                 if schedule.is_short:
                     return self._short(own, *factors, slot)
-                return self._long(own, *factors, minimum(panels - panel, schedule.strip), slot)
+                return self._long(own, *factors, minimum(panels - done, schedule.strip), slot)
 
             return (
                 loops.loop(panels, from_panel, slot)
@@ -237,7 +247,6 @@ class _Block(NamedTuple):
                 else loops.strided(panels, schedule.strip, from_panel, slot)
             )
 
-        panels = steps(extents[grid.n], schedule.panel_width)
         return loops.loop(
             lists.tiles(grid, self.point, grid.batch[-1]) if grid.batch else 1, along_batch, slot
         )

@@ -16,7 +16,7 @@ import abc
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,6 @@ from pallas_kernels.cpu.streaming.matrix import Matrix
 from pallas_kernels.language import loops, summation
 from pallas_kernels.language.indices import Index, Int32, Refs, Traced, extent, indexer, int32, span, steps
 from pallas_kernels.planning.device import CACHE_LINE
-from pallas_kernels.problems import epilogue
 from pallas_kernels.problems.geometry import cdiv
 
 # A division in the inner loop is slow, so it multiplies by a reciprocal with so many bits after the point.
@@ -42,21 +41,19 @@ _RECIPROCAL_BITS = 20
 def kernel(
     layout: Layout[Index],
     finishing: np.dtype,
-    stored: Sequence[epilogue.Output],
     coordinates: Coordinates,
     inputs: Refs,
     outputs: Refs,
     scratch: Refs,
 ) -> None:
-    """Runs one program. The bias is added in the dtype `finishing`, and each of `stored` is an output."""
+    """Runs one program. The bias is added in the dtype `finishing`."""
 
     def write(sums: jax.Array, first: Index) -> None:
-        """Adds any bias to `[rows, results]`, and stores each output."""
-        here, sums = span(first, sums.shape[1]), sums.astype(finishing)
+        """Adds any bias to `[rows, results]`, and stores them."""
+        here, sums, result = span(first, sums.shape[1]), sums.astype(finishing), outputs["result"]
         if "bias" in inputs:
             sums += inputs["bias"][indexer(here)][None].astype(finishing)
-        for name, result in epilogue.finish(stored, sums).items():
-            outputs[name][indexer(slice(None), here)] = result
+        result[indexer(span(0, layout.rows), here)] = sums.astype(result.dtype)
 
     if layout.sums_lines:
         block = layout.block_strips * layout.width

@@ -11,7 +11,7 @@ from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.blocks import Blocked, Span
 from pallas_kernels.cpu.call import Call, Kernel, Launcher, named
 from pallas_kernels.cpu.dynamic import Dynamic
-from pallas_kernels.cpu.fusion import sweep
+from pallas_kernels.cpu.fusion import epilogues, sweep
 from pallas_kernels.cpu.matmul import routine as matmul
 from pallas_kernels.cpu.matmul import sources
 from pallas_kernels.cpu.streaming import kernels
@@ -38,7 +38,7 @@ _UNPACKING_INSTRUCTIONS = 2
 
 def accepts(problem: Product, blueprint: Blueprint | None, device: Cpu) -> bool:
     """Whether the routine can run a problem. A forced blueprint is for the main loop."""
-    return not blueprint and layout_of(problem, device) is not None
+    return problem.is_quantized and not blueprint and layout_of(problem, device) is not None
 
 
 def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:
@@ -129,14 +129,14 @@ def call(name: str, problem: Product, device: Cpu) -> Call:
         inputs["interior"] = matrix(overhangs=False)  # The same arrays, to read whole strips with no guard.
     if problem.bias:
         inputs["bias"] = Blocked((along(kept),), problem.bias.dtype)
-    outputs = {output.name: Blocked((rows, along(kept)), output.dtype) for output in problem.outputs}
+    outputs = {"result": Blocked((rows, along(kept)), problem.finishing)}
     scratch = {
         "ordered": Blocked.whole([Dynamic(ordered[0]), ordered[1]], F32),
         "sums": Blocked.whole([*map(Dynamic, sums[:2]), *sums[2:]], F32),
     }
     extents: dict[str, Any] = {name: Dynamic(getattr(layout, name)) for name in EXTENTS}
-    body = Partial(kernels.kernel, layout._replace(**extents), problem.finishing, problem.outputs)
+    body = Partial(kernels.kernel, layout._replace(**extents), problem.finishing)
     kernel = Kernel(
         body, named("block"), (Dynamic(programs(layout)),), inputs, outputs, layout.lanes, scratch
     )
-    return Call(name, kernel, flops=2 * problem.products)
+    return Call(name, epilogues.with_outputs(kernel, problem.outputs), flops=2 * problem.products)
