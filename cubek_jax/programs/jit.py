@@ -84,14 +84,14 @@ _callers = private.weakref_lru_cache(_Caller)
 
 
 def _caller(fn: Function, algorithm: str, *statics: tuple[str, object]) -> _Caller:
-    """One for each function, so that `jit(fn)` finds what an earlier `jit(fn)` compiled, as in JAX."""
+    """The cached `_Caller`, so that `jit(fn)` finds what an earlier `jit(fn)` compiled, as in JAX."""
     return _callers(fn, algorithm, *statics)
 
 
 def _lower(
     lowering: mlir.LoweringRuleContext, *operands: ir.Value, **parameters: Any
 ) -> Sequence[ir.Value] | None:
-    """None leaves the program to JAX's own rule."""
+    """Lowers a marked `jit`. It gives None to leave the program to JAX's own rule."""
     if unknown("jit", parameters):
         return None
     if fused.is_marked(parameters) and not lowerings.is_only_for_cpu(lowering):
@@ -107,7 +107,7 @@ def _lower(
 def on_cpu(
     parameters: Parameters, is_partitioned: bool, launch: fused.Launch
 ) -> Callable[..., Sequence[jax.Array]]:
-    """What runs for the body of a marked `jit`."""
+    """The function that runs the body of a marked `jit`: fused, or pass by pass if it is sharded."""
     jaxpr, algorithm = parameters["jaxpr"], fused.algorithm_in(parameters)
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     if is_partitioned or any(not aval.sharding.mesh.empty for aval in avals if isinstance(aval, Aval)):
@@ -116,7 +116,7 @@ def on_cpu(
 
 
 def _accelerated(jaxpr: Jaxpr, algorithm: str, *arguments: jax.Array) -> Sequence[jax.Array]:
-    """A fused kernel cannot be sharded, so each pass runs on its own."""
+    """Runs each pass of the program on its own, since a fused kernel cannot be sharded."""
     return accelerate.each_pass(jax.core.eval_jaxpr, algorithm)(*jaxprs.opened(jaxpr), *arguments)
 
 

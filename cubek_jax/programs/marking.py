@@ -24,7 +24,7 @@ def is_worth_fusing(parameters: Parameters) -> bool:
 
 
 def is_large(jaxpr: Jaxpr) -> bool:
-    """Whether it has any array that is worth a kernel."""
+    """Whether the jaxpr has any array that is large enough to be worth a kernel."""
     atoms = (atom for equation in jaxprs.walk(jaxpr) for atom in (*equation.invars, *equation.outvars))
     sizes = (getattr(atom.aval, "size", 0) for atom in atoms)
     return any(isinstance(size, int) and size >= gains.TINY for size in sizes)
@@ -32,7 +32,7 @@ def is_large(jaxpr: Jaxpr) -> bool:
 
 @private.weakref_lru_cache
 def _marked_jaxpr(jaxpr: Jaxpr, algorithm: str) -> Jaxpr | None:
-    """None if nothing changes. The cache lets `jit` find what it compiled for the last call."""
+    """The jaxpr marked, or None if nothing changes. The cache lets `jit` find what it compiled before."""
     equations = jaxprs.opened(jaxpr)[0].eqns
     is_done = len(equations) == 1 and _is_marked_for(equations[0].params, algorithm)
     marked = functools.partial(fused.marked, algorithm=algorithm)

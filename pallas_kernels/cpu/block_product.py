@@ -65,7 +65,7 @@ class Plain(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """The sums: `rows` by `columns` vectors.
+    """The shape of the sums that stay in registers: `rows` by `columns` vectors.
 
     Attributes:
       unit: the elements along k in a tile.

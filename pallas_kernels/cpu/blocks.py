@@ -36,7 +36,7 @@ class Span(NamedTuple):
 
     @staticmethod
     def tiled(size: Index, length: Index | None, coordinate: str, overhangs: bool = False) -> "Span":
-        """Blocks side by side."""
+        """The span of blocks that lie side by side, numbered by `coordinate`."""
         return Span(size, length, ((coordinate, 1 if length is None else length),), overhangs=overhangs)
 
     @property
@@ -90,7 +90,7 @@ class Blocked:
         return array.ravel()[places.astype(np.int32) + further]
 
     def spec(self, locate: Locate, traced: Callable[[Index], int]) -> pl.BlockSpec:
-        """For the compiler, which needs to know only whether there is padding. `traced` gives each length."""
+        """The compiler's BlockSpec, which says only whether there is padding. `traced` gives each length."""
 
         def index_map(*ids: jax.Array) -> Indexer:
             coordinates = locate(list(map(Traced, ids)))
@@ -105,7 +105,7 @@ class Blocked:
         return pl.BlockSpec(block, index_map)
 
     def padded_spec(self, locate: Locate) -> pl.BlockSpec:
-        """For the interpreter, which pads the array. A block wholly outside it is moved to the edge."""
+        """The interpreter's BlockSpec, which pads the array. A block wholly outside is moved to the edge."""
         lengths = [0 if span.length is None else value(span.length) for span in self.spans]
         lows = [
             length * (value(span.offset) < 0 or any(value(factor) < 0 for _, factor in span.terms))

@@ -35,7 +35,7 @@ _COMPILERS = 3
 
 
 def named(*names: str) -> Partial:
-    """For a kernel whose coordinates are its program ids."""
+    """A `locate` function for a kernel whose coordinates are its program ids, under these names."""
     return Partial(_named, names)
 
 
@@ -65,7 +65,7 @@ class Kernel(NamedTuple):
     edges_apart: bool = False
 
     def interpreted(self, *arrays: jax.Array) -> Sequence[jax.Array]:
-        """Runs it under Pallas' interpreter, from the leaves of the inputs to those of the outputs."""
+        """Runs the kernel under Pallas' interpreter, from its inputs' leaves to its outputs'."""
         call = self._pallas_call(dynamic.value, lambda array: array.padded_spec(self.locate), interpret=True)
         return call(*arrays)
 
@@ -139,7 +139,7 @@ class Call:
     packers: Mapping[str, Callable[[jax.Array], np.ndarray]] = dataclasses.field(default_factory=dict)
 
     def split(self, device: Cpu) -> tuple[Structure, list[Dynamic]]:
-        """The first size is the threads that are worth waking."""
+        """The kernel's structure and its sizes. The first size is the threads that are worth waking."""
         nbytes = sum(array.nbytes for array in blocked_leaves((self.kernel.inputs, self.kernel.outputs)))
         return Structure.of((Dynamic(device.workers(nbytes, self.flops, self.cycles)), self.kernel))
 
@@ -204,7 +204,7 @@ class Launcher:
 
 @functools.cache
 def _compilers(process: int) -> ThreadPoolExecutor:
-    """For each process, since a fork keeps no thread."""
+    """The pool of compiling threads. Each process has its own, since a fork keeps no thread."""
     return ThreadPoolExecutor(_COMPILERS, "cubek_compiler")
 
 

@@ -37,7 +37,7 @@ class Slot(Traced):
 
 
 def value(index: Index) -> int:
-    """Of a size, before or while its kernel is interpreted."""
+    """A size as an int, before or while its kernel is interpreted."""
     return (
         index if isinstance(index, int) else index.value if isinstance(index, Dynamic) else int(index.array)
     )
@@ -55,7 +55,7 @@ class Structure(NamedTuple):
 
     @staticmethod
     def of(description: object, kinds: type | tuple[type, ...] = Dynamic) -> tuple["Structure", list[Any]]:
-        """Also gives the distinct leaves of those kinds, which it lacks."""
+        """Splits a description into its structure and its distinct leaves of those `kinds`."""
         leaves, tree = jax.tree.flatten(description)
         taken = {id(leaf): leaf for leaf in leaves if isinstance(leaf, kinds)}
         holes = {identity: _Hole(number) for number, identity in enumerate(taken)}
@@ -68,7 +68,7 @@ class Structure(NamedTuple):
 
 
 def with_constants(structure: Structure, sizes: Sequence[Dynamic]) -> Any:
-    """For the interpreter: each size is a constant that Python does not fold, so the kernel is the same."""
+    """Fills in the sizes for the interpreter, as constants that Python does not fold: the same kernel."""
     return structure.filled([Traced(np.int32(size.value)) for size in sizes])
 
 

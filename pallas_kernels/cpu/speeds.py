@@ -28,7 +28,7 @@ PROGRAMS_PER_CORE = 4  # With so many, a core that starts late holds nobody up.
 
 
 def bytes_per_program(nbytes: int, device: Cpu) -> int:
-    """Of an array that a kernel streams through. Where many cores share a small one, they take less."""
+    """The bytes of an array that each program streams through: fewer where many cores share a small one."""
     share = nbytes // (PROGRAMS_PER_CORE * device.cores)
     return min(max(1 << max(share.bit_length() - 1, 0), _FEWEST_BYTES_PER_PROGRAM), BYTES_PER_PROGRAM)
 
@@ -45,7 +45,7 @@ def streaming(nbytes: int, arithmetic: float, programs: int, cores: int) -> floa
 
 
 def share(programs: Number, cores: int) -> Number:
-    """Of some equal programs' work, what passes until the last core is done."""
+    """The fraction of some equal programs' total time that passes until the last core is done."""
     return (cdiv(programs, cores) + (_STRAGGLER_SHARE if cores > 1 else 0)) / programs
 
 

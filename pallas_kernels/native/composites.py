@@ -20,7 +20,7 @@ def _integer_pow(x: jax.Array, *, y: int) -> jax.Array:
 
 
 def _fmuladd(*operands: jax.Array) -> jax.Array:
-    """A half type is rounded once."""
+    """`x * y + addend`. A half type is computed in f32, and rounded once."""
     x, y, addend = (each.astype(jnp.promote_types(each.dtype, np.float32)) for each in operands)
     return (x * y + addend).astype(operands[0].dtype)
 
@@ -31,7 +31,7 @@ def _sign(x: jax.Array) -> jax.Array:
 
 
 def _round(x: jax.Array, *, rounding_method: lax.RoundingMethod) -> jax.Array:
-    """It rounds the magnitude, whose fraction is exact."""
+    """Rounds to an integer. It works on the magnitude, whose fraction is exact."""
     size = abs(x)
     below = jnp.floor(size)
     goes_up = size - below >= 0.5
@@ -45,7 +45,7 @@ def _unsigned(x: jax.Array) -> jax.Array:
 
 
 def _nextafter(x: jax.Array, towards: jax.Array) -> jax.Array:
-    """Floats of one sign are ordered as their bits are. Bits are compared, as subnormals would count as 0."""
+    """Steps to the next float through its bits, which are in order. As floats, subnormals would equal 0."""
     x, towards = jnp.broadcast_arrays(x, towards)
     bits, goal = _unsigned(x), _unsigned(towards)
     sign = bits.dtype.type(1 << 8 * x.dtype.itemsize - 1)
@@ -57,7 +57,7 @@ def _nextafter(x: jax.Array, towards: jax.Array) -> jax.Array:
 
 
 def _reduce_precision(x: jax.Array, *, exponent_bits: int, mantissa_bits: int) -> jax.Array:
-    """Rounds ties to even. What the narrower exponent cannot hold becomes infinite or zero."""
+    """Rounds to a narrower float, ties to even. What its exponent cannot hold becomes infinite or zero."""
     info, bits = jnp.finfo(x.dtype), _unsigned(x)
     if (dropped := info.nmant - mantissa_bits) > 0:
         bits = (bits + ((1 << dropped - 1) - 1) + (bits >> dropped & 1)) >> dropped << dropped

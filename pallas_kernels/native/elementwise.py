@@ -81,7 +81,7 @@ def _divide(opcode: str) -> Rule:
 
 
 def _shift(opcode: str) -> Rule:
-    """LLVM leaves a shift by the width or more undefined; XLA shifts every bit out."""
+    """The rule for a shift. By the width or more, LLVM's is undefined and XLA's shifts every bit out."""
 
     def rule(builder: Builder, dtype: np.dtype, x: Vec, y: Vec) -> Vec:
         bits = 8 * dtype.itemsize
@@ -164,7 +164,7 @@ def _from_library(name: str) -> Rule:
 
 
 def _flushed(builder: Builder, dtype: np.dtype, x: Vec) -> Vec:
-    """Zero for a subnormal. The C library would tell one by its bits, and then multiply it as a zero."""
+    """Flushes subnormals to zero. The C library would tell one by its bits, and then multiply it as 0."""
     zero, least = (filled(value, dtype, x.width) for value in (0, np.finfo(dtype).tiny))
     is_subnormal = builder.binary("fcmp olt", builder.intrinsic("fabs", x), least)
     return builder.select(is_subnormal, builder.intrinsic("copysign", zero, x), x)
@@ -206,7 +206,7 @@ RULES: dict[str, Rule] = {
 
 
 def apply(builder: Builder, primitive: str, dtype: np.dtype, *operands: Vec) -> Vec:
-    """Half types are computed in f32 and rounded back."""
+    """Emits an elementwise primitive. Half types are computed in f32 and rounded back."""
     if dtype not in (BF16, F16):
         return RULES[primitive](builder, dtype, *operands)
     result = RULES[primitive](builder, F32, *(convert(builder, x, dtype, F32) for x in operands))

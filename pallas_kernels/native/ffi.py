@@ -84,7 +84,7 @@ _call_later.def_abstract_eval(lambda *_, kernel, outputs: outputs)
 def call_later(
     kernel: Callable[[], Package], outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.typing.ArrayLike
 ) -> Sequence[jax.Array]:
-    """For a program that is about to be lowered. Only then is the package asked for."""
+    """Like `call`, in a program that is about to be lowered. Only then is the package asked for."""
     avals = tuple(jax.core.ShapedArray(output.shape, output.dtype) for output in outputs)
     return _call_later.bind(*arrays, kernel=kernel, outputs=avals)
 
@@ -133,7 +133,7 @@ class _Entry(ctypes.Structure):
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.POINTER(_Span)))
 def _link(attributes: Sequence["ctypes._Pointer[_Span]"]) -> int | None:
-    """XLA calls this for a kernel that is new to the process. An exception cannot pass through XLA."""
+    """Links a new kernel when XLA asks. It returns any error's text: no exception can pass through XLA."""
     try:
         spans = [attributes[i].contents for i in range(len(Package._fields))]
         with _lock:

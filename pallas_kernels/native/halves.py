@@ -33,7 +33,7 @@ define float @round_trip(float %x, ptr %from, ptr %to) {
 
 @functools.cache
 def has_f16_instructions(target: Target) -> bool:
-    """LLVM is asked, since the processor's name and other features can both imply F16C and rule it out."""
+    """Whether the target converts f16. LLVM is asked: a name or a feature can imply F16C or rule it out."""
     return "__truncsfhf2" not in machine_code.assembly(_ROUND_TRIP, target)
 
 
@@ -54,7 +54,7 @@ def narrow(builder: Builder, x: Vec, target: np.dtype) -> Vec:
 
 
 def _rounded_shift(builder: Builder, bits: Vec, dropped: int) -> Vec:
-    """A carry out of the mantissa moves to the next exponent, as it should."""
+    """Drops low bits, rounding ties to even. A carry out of the mantissa rightly moves the exponent."""
     odd = builder.binary("and", builder.binary("lshr", bits, dropped), 1)
     return builder.binary(
         "lshr", builder.binary("add", builder.binary("add", bits, (1 << dropped - 1) - 1), odd), dropped
@@ -62,14 +62,14 @@ def _rounded_shift(builder: Builder, bits: Vec, dropped: int) -> Vec:
 
 
 def _narrow_to_bf16(builder: Builder, x: Vec) -> Vec:
-    """The carry would turn some NaNs into infinities, so they go round it."""
+    """Rounds f32 to the bits of bf16. NaNs go round the carry, which would turn some into infinities."""
     bits = builder.cast("bitcast", x, "i32")
     nan = builder.binary("lshr", builder.binary("or", bits, _F32_QUIET), 16)
     return builder.select(builder.binary("fcmp uno", x, x), nan, _rounded_shift(builder, bits, 16))
 
 
 def _widen_f16(builder: Builder, bits: Vec) -> Vec:
-    """No step makes a subnormal f32, which XLA's threads would flush to zero."""
+    """Converts f16 bits to f32 bits. No step makes a subnormal f32, which XLA's threads flush to zero."""
     magnitude = builder.binary("and", bits, _F16_MAGNITUDE)
     shifted = builder.binary("shl", magnitude, _F16_DROPPED)
     scaled = builder.binary(

@@ -57,7 +57,7 @@ Arm = Callable[[], Sequence[Vec]]
 
 
 class _Loop(NamedTuple):
-    """The line after which its invariants go, and the scope that they then belong to."""
+    """An open loop: the line after which its invariants go, and the scope that they then belong to."""
 
     line: int
     scope: list[Hashable]
@@ -88,7 +88,7 @@ class Builder:
         return next(self._ids)
 
     def depth(self, vec: Vec) -> int:
-        """The loops round the place where it is computed."""
+        """The number of loops round the place where `vec` is computed."""
         return self._depths.get(vec.name, 0)
 
     def do(self, instruction: str) -> None:
@@ -179,7 +179,7 @@ class Builder:
         return self.pure(f'call {scalar.type} asm "", "=r,0"({scalar}) nounwind memory(none)', scalar.element)
 
     def fence(self) -> None:
-        """No load or store is scheduled across this point. It takes no instruction, and hides no value."""
+        """Emits a fence that no load or store crosses. It takes no instruction, and hides no value."""
         self.do('call void asm sideeffect "", ""() nounwind willreturn memory(inaccessiblemem: readwrite)')
 
     def fail_unless(self, condition: Vec, message: Callable[[], str]) -> None:

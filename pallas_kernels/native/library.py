@@ -13,7 +13,7 @@ FUNCTIONS = frozenset(
 
 
 def call(builder: Builder, name: str, *operands: Vec) -> Vec:
-    """On vectors of f32 or f64."""
+    """Calls the C function `name` on each lane of vectors of f32 or f64."""
     element, width = operands[0].element, operands[0].width
     function = name if element == "double" else f"{name}f"
     result = Vec("poison", element, width)

@@ -54,7 +54,7 @@ def _new_machine(target: Target) -> llvm.TargetMachine:
 
 @contextlib.contextmanager
 def _machine(target: Target) -> Iterator[llvm.TargetMachine]:
-    """One that no other thread is using."""
+    """Lends a target machine that no other thread is using."""
     with _lock:
         idle = _idle_machines[target]
         machine = idle.pop() if idle else _new_machine(target)
@@ -120,7 +120,7 @@ def source(name: str) -> str:
 
 @functools.cache
 def _linker() -> llvm.LLJIT:
-    """It keeps 40 KB for each object. MCJIT keeps 6, but aborts on some of them and on a missing symbol."""
+    """The JIT linker. It keeps 40 KB per object. MCJIT keeps 6, but aborts on some and on missing symbols."""
     return llvm.create_lljit_compiler(_new_machine(targets.host()), use_jit_link=True)
 
 

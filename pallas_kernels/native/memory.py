@@ -46,7 +46,7 @@ class Extent(NamedTuple):
     starts_inside: bool = False
 
     def block(self, start: Affine, limit: Affine, length: int | None, vouched: bool) -> Extent:
-        """Of a whole axis. It is guarded unless it is vouched for, or can be proved to lie inside."""
+        """A block of this whole axis. It is guarded unless vouched for, or proved to lie inside."""
         is_inside = start.bounds[0] >= 0 and (start + limit + self.size * -1).bounds[1] <= 0
         guarded, vouched = not (is_inside or vouched), vouched and not is_inside
         return Extent(self.size, self.stride, start, limit, length, 1, guarded, vouched)
@@ -62,7 +62,7 @@ class Selection(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Ref:
-    """`poisons` is whether what lies outside the array reads as NaN."""
+    """A ref as a pointer and extents. `poisons` is whether what lies outside the array reads as NaN."""
 
     dtype: np.dtype
     pointer: Vec
@@ -99,11 +99,11 @@ class Ref:
 
     @functools.cached_property
     def origin(self) -> Affine:
-        """Where it starts in its array, in elements."""
+        """Where the ref starts in its array, in elements."""
         return sum((extent.start * extent.stride for extent in self.extents), Affine())
 
     def unguarded(self) -> Ref:
-        """For code that runs only where it lies inside."""
+        """The same ref without guards, for code that runs only where it lies inside its array."""
         return dataclasses.replace(self, extents=tuple(each._replace(guarded=False) for each in self.extents))
 
     def view(self, builder: Builder, selections: Sequence[Selection], source: Callable[[], str]) -> Ref:
@@ -135,7 +135,7 @@ class Ref:
 
 
 def _coalesced(ref: Ref, lanes: int) -> Ref:
-    """With a short, whole last axis folded into the one before it, so that vectors span several rows."""
+    """The ref with a short, whole last axis folded into the one before, so that vectors span rows."""
     if len(ref.extents) < 2:
         return ref
     *others, outer, inner = ref.extents
@@ -232,7 +232,10 @@ def _access(
     def on_the_edge(
         along: Extent, run: _Run, first: int, width: int, with_mask: Callable[[Vec | None], list[Vec]]
     ) -> list[Vec]:
-        """Without mask registers a mask is slow: it costs AMD's AVX2 as much as ten stores."""
+        """Transfers a vector that may overhang the array.
+
+        Without mask registers a mask is slow: it costs AMD's AVX2 as much as ten stores.
+        """
 
         def masked() -> list[Vec]:
             return with_mask(_lane_mask(builder, along, first, width, run.exists, hides_masks))
@@ -315,7 +318,7 @@ def _stored_type(dtype: np.dtype) -> str:
 
 
 def load(builder: Builder, ref: Ref) -> Value:
-    """Elements outside the array read as 0, or in checked mode as NaN (all ones, in an integer)."""
+    """Loads a ref. Elements outside the array read as 0, or in checked mode as NaN (integers: all ones)."""
     if (flat := _coalesced(ref, builder.lanes)) is not ref:
         return load(builder, flat).moved(lambda places: places.reshape(ref.shape))
     element, align = _stored_type(ref.dtype), ref.dtype.itemsize
@@ -346,7 +349,7 @@ def load(builder: Builder, ref: Ref) -> Value:
 
 
 def store(builder: Builder, ref: Ref, value: Value) -> None:
-    """Elements outside the array are dropped."""
+    """Stores a value to a ref. Elements outside the array are dropped."""
     value = value.broadcast(ref.shape)
     if (flat := _coalesced(ref, builder.lanes)) is not ref:
         return store(builder, flat, value.moved(lambda places: places.reshape(flat.shape)))

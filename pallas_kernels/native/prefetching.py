@@ -22,7 +22,7 @@ _appenders: dict[Hashable, Subroutine] = {}
 
 
 def whole(builder: Builder, ref: Ref) -> None:
-    """A ref of a static shape."""
+    """Prefetches every cache line of a ref of a static shape."""
     axes = [(each.length, each.stride * each.step) for each in ref.extents if (each.length or 1) > 1]
     elements = 1
     while axes and axes[-1][1] == Affine(elements):
@@ -66,10 +66,10 @@ class Queue(NamedTuple):
 
 
 def fetch(builder: Builder, front: Vec, lines: Vec) -> None:
-    """So many lines of a queue, or what is left of it."""
+    """Prefetches so many lines of a queue, or what is left of it."""
 
     def take(state: list[Vec]) -> list[Vec]:
-        """As much as is wanted of the first stretch."""
+        """Prefetches as much as is wanted of the first stretch, and gives the bytes still wanted."""
         entry = builder.effect(f"load ptr, {front}", "ptr")
         start, end = (builder.effect(f"load i64, {field}", "i64") for field in _fields(builder, entry))
         stop = builder.intrinsic("umin", builder.binary("add", start, state[0]), end)

@@ -36,7 +36,7 @@ _unravellers: dict[Hashable, Subroutine] = {}
 
 
 class Options(NamedTuple):
-    """`lower` and `Settings` explain them."""
+    """The options of one translation. `lower` and `Settings` explain them."""
 
     lanes: int
     target: Target
@@ -49,7 +49,7 @@ class Options(NamedTuple):
 
 
 class _Shapes:
-    """Those of a call within one function. Each `BOUND` is loaded from `sizes` when it is first needed."""
+    """A call's shapes within one function. Each `BOUND` is loaded from `sizes` when it is first needed."""
 
     def __init__(self, builder: Builder, call: Parameters, slots: Sequence[int] | None, sizes: Vec) -> None:
         self.size = functools.cache(functools.partial(_loaded, builder, sizes))
@@ -79,7 +79,7 @@ class _Shapes:
         return math.prod((self.grid[axis].index(builder) for axis in axes), start=Affine(1))
 
     def scratch_starts(self, builder: Builder) -> list[Vec]:
-        """In bytes, each on a cache line, and then their end."""
+        """The byte offset of each scratch array, each on a cache line, and then their end."""
         starts = [Vec("0", "i64")]
         for aval, shape in list(zip(self.avals, self.arrays, strict=True))[len(self.blocks) :]:
             nbytes = math.prod(shape(), start=Affine(aval.dtype.itemsize)) + (CACHE_LINE - 1)
@@ -95,7 +95,7 @@ def _loaded(builder: Builder, sizes: Vec, slot: int) -> Value:
 
 
 def module(call: Parameters, semantics: Sequence[str], options: Options) -> tuple[str, dict[str, str]]:
-    """The kernel's own, and by name those of the subroutines that it calls."""
+    """The IR of the kernel's module, and by name that of each subroutine that it calls."""
     if not options.target.is_supported:
         raise CompileError(
             "kernels are compiled for x86-64 and aarch64 on POSIX systems, not for "
@@ -150,7 +150,7 @@ def _handler(builder: Builder, call: Parameters, parallel: Sequence[int], option
 
 
 def _first_operand(builder: Builder, frame: Vec) -> Vec:
-    """The address of its data. `runtime.ll` names the fields on the way."""
+    """The address of the first operand's data. `runtime.ll` names the fields on the way."""
     start = "{ i64, ptr, ptr, ptr, i32, { i64, ptr, i64, ptr, ptr } }"
     address = builder.at_entry(f"getelementptr {start}, {frame}, i32 0, i32 5, i32 4", "ptr")
     for step in (
@@ -200,7 +200,7 @@ def _asks_what_it_follows(call: Parameters) -> bool:
 
 
 def _poison_scratch(builder: Builder, call: Parameters, previous: Vec, nbytes: Vec) -> Vec:
-    """Fills it with NaN, and says if it was kept instead: every other time, if the kernel asks."""
+    """Fills scratch with NaN, and says if it was kept instead: every other time, if the kernel asks."""
     is_even = builder.binary("icmp eq", builder.binary("and", previous, 1), 0)
     is_kept = builder.binary("and", is_even, int(_asks_what_it_follows(call)))
     length = builder.select(is_kept, Vec("0", "i64"), nbytes)
@@ -263,7 +263,7 @@ def _body(builder: Builder, call: Parameters, parallel: list[int], options: Opti
         return _block(context, refs[number], mappings[number], shapes.blocks[number](), options.trusted)
 
     def block_of(program_ids: dict[int, Value], index: Vec, view: Ref, is_next: bool) -> Ref:
-        """After its last step, a thread most likely runs the next program."""
+        """A ref's block at this step or the next. After the last, the next program most likely runs."""
         if is_next:
             index = builder.binary("add", index, 1)
             ahead = builder.binary("add", program, builder.binary("udiv", index, steps))
@@ -331,7 +331,7 @@ def _element(builder: Builder, integers: Vec, number: int) -> Vec:
 def _block(
     context: translate.Context, array: Ref, mapping: Any, limits: Sequence[Affine], trusted: bool
 ) -> Ref:
-    """A trusted kernel keeps inside its array, on each side of an `Element` that has no padding."""
+    """The ref to an array's block. A trusted kernel keeps inside on each unpadded side of an `Element`."""
     indices = translate.evaluate(context, mapping.index_map_jaxpr, *context.program_ids)
     extents = []
     for extent, dim, value, limit in zip(array.extents, mapping.block_shape, indices, limits, strict=True):

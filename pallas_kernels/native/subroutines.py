@@ -21,7 +21,7 @@ _CONVENTION = "preserve_nonecc"
 
 
 class Subroutine(NamedTuple):
-    """`used` numbers the scalars that it takes, of all those in its arguments."""
+    """A subroutine's name and IR. `used` numbers the scalars that it takes, of all in its arguments."""
 
     name: str
     ir: str
@@ -65,12 +65,12 @@ def call(
 
 
 def _owner(number: int, argument: Argument) -> int:
-    """Refs share the parameters that they have in common, so that the subroutine shares its work on them."""
+    """The owner of an argument's parameters. All refs have one, so that they share parameters and work."""
     return -1 if isinstance(argument, Ref) else number
 
 
 def _result(builder: Builder) -> tuple[str, Vec]:
-    """An error message or null, and a vector that also goes in and means nothing.
+    """A subroutine's return type: an error message or null, and a dummy vector that also goes in.
 
     LLVM clears the upper halves of x86's registers at each call and return without one, which is slow.
     """
@@ -116,7 +116,7 @@ def _written(
 
 
 def _with_scalars(argument: Argument, change: Callable[..., Passed]) -> Argument:
-    """With `change` applied to all in it that is known only at run time, always in the same order."""
+    """The argument with `change` applied to each of its run-time scalars, always in the same order."""
     if isinstance(argument, Vec):
         return change(argument)  # type: ignore[return-value]
     if isinstance(argument, Value):

@@ -69,7 +69,7 @@ class Target:
         return {name for name, is_on in _stated(self.features).items() if is_on}
 
     def lacks(self, triple: str, features: Collection[str]) -> list[str]:
-        """What code for `triple` and `features` needs, and this processor does not have."""
+        """The features, or the architecture, that code for `triple` needs and this processor lacks."""
         if (_architecture(triple) in _X86) != (_architecture(self.triple) in _X86):
             return [_architecture(triple)]
         return sorted(name for name in features if not _stated(self.features).get(name, name == "neon"))
@@ -77,7 +77,7 @@ class Target:
 
 @functools.cache
 def _stated(features: str) -> Mapping[str, bool]:
-    """As in LLVM, the last word on a feature holds."""
+    """Parses LLVM's string of features into on or off by name. As in LLVM, the last mention holds."""
     return {feature[1:]: feature[0] == "+" for feature in features.split(",") if feature}
 
 
@@ -138,7 +138,10 @@ def detect(triple: str, cpu: str, features: Mapping[str, bool], listed: Collecti
 
 
 def _x86_kind(features: Mapping[str, bool]) -> device.Cpu:
-    """The registers are those that LLVM can use. The name, a key in tuning files, is the widest on offer."""
+    """The kind of x86, with the registers that LLVM can use.
+
+    Its name, a key in tuning files, is that of the widest kind on offer.
+    """
     offered = [device.AVX512] if features.get("avx512bw") and features.get("avx512vl") else []
     offered += [device.AVX2, device.SSE] if features.get("avx2") else [device.SSE]
     usable = next(
@@ -148,7 +151,7 @@ def _x86_kind(features: Mapping[str, bool]) -> device.Cpu:
 
 
 def _arm_features(triple: str, features: Mapping[str, bool], listed: Collection[str]) -> dict[str, bool]:
-    """LLVM does not look for the dot products on Linux, and looks for nothing on macOS."""
+    """Completes an Arm's features. LLVM misses the dot products on Linux, and finds nothing on macOS."""
     if "-apple-" in triple:
         return {**features, "dotprod": True}  # Every Mac with Apple's processors has them.
     found = {name: features.get(name, alias in listed) for name, alias in _ARM_EXTENSIONS.items()}

@@ -31,14 +31,14 @@ def _bits(x: jax.Array) -> jax.Array:
 
 
 def with_sign_of(x: jax.Array, size: jax.Array) -> jax.Array:
-    """`size`, which is not negative, with the sign of `x`, be that a zero."""
+    """`size`, which is not negative, with the sign of `x`, even if that is a zero."""
     bits = np.dtype(f"i{x.dtype.itemsize}")
     sign = lax.bitcast_convert_type(x, bits) & np.iinfo(bits).min
     return lax.bitcast_convert_type(lax.bitcast_convert_type(size, bits) | sign, x.dtype)
 
 
 def polynomial(x: jax.Array, coefficients: Sequence[float | jax.Array]) -> jax.Array:
-    """The constant term comes first."""
+    """Evaluates a polynomial by Horner's rule. The constant term comes first."""
     total = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
@@ -65,7 +65,7 @@ def _power_of_two(exponent: jax.Array, dtype: np.dtype) -> jax.Array:
 
 
 def exp(x: jax.Array) -> jax.Array:
-    """Two powers of two reach overflow and underflow."""
+    """`exp(x)`. It scales by two powers of two, so as to reach overflow and underflow."""
     limit = jnp.finfo(x.dtype).maxexp
     fraction, exponent = _reduced(x, -limit - 2, limit + 2)
     half = (exponent + (limit - 1)) >> 1
@@ -86,7 +86,7 @@ def _quick_exp(x: jax.Array) -> jax.Array:
 
 
 def _small_expm1(x: jax.Array) -> jax.Array:
-    """For an `x` up to `_ONE_IS_LOST`."""
+    """`expm1(x)`, for an `x` up to `_ONE_IS_LOST`."""
     fraction, power = _exponential(x)
     return fraction * power + (power - 1)
 
@@ -105,7 +105,7 @@ def logistic(x: jax.Array) -> jax.Array:
 
 
 def log(x: jax.Array) -> jax.Array:
-    """Less its powers of two, `x` is `(1 + ratio) / (1 - ratio)`, whose log is `2 * atanh(ratio)`."""
+    """`log(x)`. Less its powers of two, `x` is `(1 + ratio) / (1 - ratio)`, of log `2 * atanh(ratio)`."""
     mantissa = jnp.finfo(x.dtype).nmant
     exponent = (_bits(x) - _bits(jnp.full_like(x, math.sqrt(0.5)))) >> mantissa
     near_one, doublings = (
@@ -121,7 +121,7 @@ def log(x: jax.Array) -> jax.Array:
 
 
 def log1p(x: jax.Array) -> jax.Array:
-    """The quotient undoes the rounding of `1 + x`."""
+    """`log(1 + x)`, times a quotient that undoes the rounding of `1 + x`."""
     rounded = 1 + x
     return jnp.where((rounded == 1) | (rounded == np.inf), x, log(rounded) * (x / (rounded - 1)))
 
@@ -155,7 +155,7 @@ def erf(x: jax.Array) -> jax.Array:
 
 
 def erf_inv(x: jax.Array) -> jax.Array:
-    """Halley's steps from Winitzki's guess. The tails solve for `erfc`, which keeps its digits there."""
+    """Inverts erf by Halley's steps from Winitzki's guess. Near 1 it solves `erfc`, to keep its digits."""
     size = abs(x)
     logarithm = log((1 - size) * (1 + size))
     middle = 2 / (math.pi * _WINITZKI) + logarithm / 2
@@ -170,7 +170,7 @@ def erf_inv(x: jax.Array) -> jax.Array:
 
 
 def digamma(x: jax.Array) -> jax.Array:
-    """Reflected to the positive half, and moved by its recurrence to where the asymptotic series holds."""
+    """Digamma, by reflection to the positive half, recurrence upwards, and then the asymptotic series."""
     positive = jnp.where(x < 0.5, 1 - x, x)
     far = positive + _ASYMPTOTIC
     inverse_square = 1 / (far * far)
@@ -184,7 +184,7 @@ def digamma(x: jax.Array) -> jax.Array:
 
 
 def _rule(function: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
-    """Half types are computed in f32. An `accuracy` that these may not meet never gets here."""
+    """Makes a rule that computes half types in f32. An `accuracy` that it may not meet never gets here."""
     return lambda x, **_: function(x.astype(jnp.promote_types(x.dtype, np.float32))).astype(x.dtype)
 
 

@@ -38,7 +38,7 @@ from pallas_kernels.support.jaxprs import Equation, Jaxpr
 
 
 class Hints(NamedTuple):
-    """Whether scratch `follows` a program with these ids, and a ref's `block` at this step or the next."""
+    """Answers hints: whether scratch `follows` a program, and a ref's `block` at this step or the next."""
 
     follows: Callable[[Sequence[int]], Vec]
     block: Callable[[Ref, bool], Ref]
@@ -180,7 +180,7 @@ def _index_arithmetic(builder: Builder, primitive: str, operands: Sequence[Value
 
 @_rule("optimization_barrier")
 def _barrier(context: Context, equation: Equation, *operands: Value) -> list[Value]:
-    """A value is computed here as it stands: a product rounded, shuffles done, and an index in a register."""
+    """Computes each value here as it stands: a product rounded, shuffles done, an index in a register."""
     builder = context.builder
 
     def passed(x: Value) -> Value:
@@ -293,7 +293,7 @@ def _inlined(context: Context, name: str, parameters: Mapping[str, object], *ope
 
 @functools.cache
 def _composed(name: str, *parameters: tuple[str, object]) -> Callable[..., object]:
-    """One function each, so that JAX traces it once for each type."""
+    """A composite's rule with its parameters. It is cached, so that JAX traces it once for each type."""
     return functools.partial(composites.RULES[name], **dict(parameters))
 
 
@@ -304,7 +304,7 @@ def _composite(context: Context, equation: Equation, *operands: Value) -> list[V
 
 @_rule("pow")
 def _power(context: Context, equation: Equation, x: Value, y: Value) -> Value | list[Value]:
-    """A small, constant, whole power is multiplied out."""
+    """Translates `pow`. A small, constant, whole power is multiplied out."""
     exponent = getattr(equation.invars[1], "val", math.nan)
     if abs(exponent) <= _LARGEST_WHOLE_POWER and exponent % 1 == 0:
         return _inlined(context, "integer_pow", {"y": int(exponent)}, x)

@@ -66,13 +66,13 @@ def row_widths(shape: Sequence[int], lanes: int) -> list[int]:
 
 
 def vector_widths(shape: Sequence[int], lanes: int) -> list[int]:
-    """Those of all the rows."""
+    """The widths of the vectors that hold all the rows of `shape`."""
     return row_widths(shape, lanes) * math.prod(shape[:-1])
 
 
 @dataclasses.dataclass(frozen=True)
 class Value:
-    """`places` maps each element to a lane of `parts`; None means the standard layout.
+    """An array in vectors. `places` maps each element to a lane of `parts`; None is the standard layout.
 
     The other fields say more of some values: an index's form, the ref that a load came from, and how to
     compute a dot and add it to a vector in one instruction.

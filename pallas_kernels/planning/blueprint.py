@@ -16,7 +16,7 @@ Loading = Literal["cyclic", "tilewise"]
 
 
 def _use_python_ints(frozen: object) -> None:
-    """NumPy's integers would overflow, and Pallas takes them for sizes known only at run time."""
+    """Makes NumPy integer fields ints. They would overflow, and Pallas takes them for run-time sizes."""
     for name, value in vars(frozen).items():
         if isinstance(value, np.integer):
             object.__setattr__(frozen, name, int(value))
@@ -122,7 +122,7 @@ class Blueprint:
         )
 
     def check_fields(self) -> None:
-        """What every backend requires."""
+        """Raises unless the fields have values that are valid on every backend."""
         counts = {name: dataclasses.astuple(getattr(self, name)) for name in ("tile", "partition", "stage")}
         for name, values in (counts | {"batch": (self.batch,), "split_k": (self.split_k,)}).items():
             whole = all(isinstance(value, numbers.Integral) and int(value) > 0 for value in values)

@@ -20,7 +20,7 @@ _writes = itertools.count()
 
 
 def fetch(key: object, compute: Callable[[], bytes]) -> bytes:
-    """What `compute` gives. `repr(key)` must hold all that this depends on, other than the software."""
+    """Caches what `compute` gives. `repr(key)` must hold all that this depends on, but the software."""
     if (path := _path(key)) is None:
         return compute()
     name = path.stem

@@ -33,7 +33,7 @@ class Cpu:
 
     @property
     def cache(self) -> int:
-        """What a core can count on beyond L2. A virtual machine lists its host's L3, but not its sharers."""
+        """The L3 bytes that a core can count on. A virtual machine lists its host's, but not the sharers."""
         return min(self.l3 // 2, _MOST_OF_L3)
 
     def workers(self, nbytes: int, flops: int = 0, cycles: float | None = None) -> int:

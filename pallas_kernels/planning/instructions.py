@@ -15,7 +15,7 @@ from pallas_kernels.problems.product import factor_slots
 
 
 class Instruction(NamedTuple):
-    """One row. A processor has it if it is of the `family` and has the `feature`, in LLVM's words.
+    """A multiplying instruction. A processor of the `family` has it if it has LLVM's `feature`.
 
     Attributes:
       operands, sums: the dtypes that it multiplies, and adds in.

@@ -43,7 +43,7 @@ class Routine(Generic[Taken, Device, Launcher]):
 
 @dataclasses.dataclass(frozen=True)
 class Backend(Generic[Device, Launcher]):
-    """`title` names it in messages."""
+    """A backend's table of routines, and the dtypes that they take. `title` names it in messages."""
 
     title: str
     dtypes: Collection[np.dtype]
@@ -69,7 +69,7 @@ class Backend(Generic[Device, Launcher]):
         return f"the {self.title} kernels do not take {refused[0]}" if refused else None
 
     def plan(self, problem: Problem, blueprint: Blueprint | None, device: Device) -> Plan:
-        """The cheapest."""
+        """Plans the problem with each routine that accepts it, and gives the cheapest plan."""
 
         def planned(routine: Routine[Any, Device, Launcher]) -> Plan:
             plan = routine.plan(problem, blueprint, device)

@@ -35,7 +35,7 @@ def device_key(device: Cpu) -> str:
 
 
 def problem_key(problem: Product) -> str:
-    """Stored in users' files, so its spelling never changes. Options at their defaults are left out."""
+    """The problem's key, without default options. It is in users' files, so its spelling never changes."""
     form = problem.form
     words = [f"{problem.slot} from", *(f"{slot}={problem.array(slot)}" for slot in SLOTS)]
     words += [

@@ -34,7 +34,7 @@ Problem = Product | Pool | Unpool | Reduction | Elementwise | Sweep | Fused
 
 
 def arrays_of(problem: Problem) -> list[Array]:
-    """All that the problem reads or writes."""
+    """The arrays that the problem reads or writes."""
     return [*leaves(problem.operands), *problem.results.values()]
 
 

@@ -76,13 +76,13 @@ Results = dict[str, jax.Array]
 
 
 def plain(operand: Leaf | Quantized[Leaf]) -> Leaf:
-    """An operand of a kind that is never quantized."""
+    """The operand as an array, asserting that it is not quantized."""
     assert not isinstance(operand, Quantized)
     return operand
 
 
 def leaves(operands: Operands[Leaf]) -> list[Leaf]:
-    """In the order of the operands, which JAX would sort by name."""
+    """The operands' leaves, in the order of the operands. JAX would sort them by name."""
     return jax.tree.leaves(list(operands.values()))
 
 

@@ -86,7 +86,7 @@ class View:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contraction:
-    """The axes are of four kinds: `m` in lhs and out, `n` in rhs and out, `batch` in all, and `k`, summed.
+    """A sum over axes: `m` is in lhs and out, `n` in rhs and out, `batch` in all, and `k` is summed.
 
     A strided adjoint is one dense sum for each phase, the input's position modulo the stride. `phases` maps
     each such axis of taps to its window.
@@ -134,7 +134,7 @@ def is_tap(axis: str) -> bool:
 
 
 def shift_names(tap_axis: str) -> tuple[str, str, str]:
-    """The shifts of x, w and y in one phase: the phase itself, its first tap, and that tap's output."""
+    """Names the shifts of x, w and y in one phase: the phase, its first tap, and that tap's output."""
     return f"{tap_axis}.x", f"{tap_axis}.w", f"{tap_axis}.y"
 
 
@@ -153,7 +153,7 @@ _SIDES: dict[Slot, tuple[Slot, Slot]] = {"y": ("x", "w"), "w": ("x", "y"), "x": 
 
 @functools.lru_cache(maxsize=1024)
 def contract(problem: Product, keeps_batch: bool = False) -> Contraction:
-    """Axes of size 1 are left out, unless that is the batch and it `keeps_batch`."""
+    """The product as a `Contraction`. Axes of size 1 are left out, but for the batch if `keeps_batch`."""
     sizes, arrays, phases = _describe(problem)
     for name, operand in problem.operands.items():
         if isinstance(operand, Quantized):
@@ -282,7 +282,7 @@ def _phased(window: Window, position: str, tap: str) -> Dims:
 def _squeezed(
     sizes: dict[str, int], arrays: dict[str, Dims], kept: set[str]
 ) -> tuple[dict[str, int], dict[str, Dims]]:
-    """Without the axes and dimensions of size 1."""
+    """Drops the axes of size 1, except those in `kept`, and the dimensions of size 1."""
     sizes = {axis: size for axis, size in sizes.items() if size > 1 or axis in kept}
 
     def squeeze(dim: Dim) -> Dim:
@@ -294,7 +294,7 @@ def _squeezed(
 
 
 def _merged(sizes: dict[str, int], arrays: dict[str, Dims]) -> tuple[dict[str, int], dict[str, Dims]]:
-    """With two axes made one wherever every array that has either has both, side by side."""
+    """Merges two axes into one wherever every array that has either has both, side by side."""
     neighbours = {
         (first.axis, second.axis) for dims in arrays.values() for first, second in itertools.pairwise(dims)
     }

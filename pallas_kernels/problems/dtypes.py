@@ -26,7 +26,7 @@ def accumulator(*dtypes: np.dtype) -> np.dtype:
 
 
 def lowest(dtype: np.dtype) -> float:
-    """The maximum of no element."""
+    """The dtype's lowest value, which is the maximum of no elements."""
     if jnp.issubdtype(dtype, jnp.integer):
         return jnp.iinfo(dtype).min
     return -np.inf if np.isinf(dtype.type(-np.inf)) else float(jnp.finfo(dtype).min)

@@ -39,6 +39,6 @@ class Elementwise:
         )
 
     def apply(self, operands: Operands[jax.Array]) -> Results:
-        """Evaluates it in lax."""
+        """Evaluates the function on the operands, in lax."""
         arrays = {name: plain(operand) for name, operand in operands.items()}
         return {"result": self.function(arrays).astype(self.dtype)}

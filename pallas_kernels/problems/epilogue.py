@@ -69,7 +69,7 @@ class Epilogue:
         return jaxprs.aval(self.jaxpr.jaxpr.outvars[0]).dtype
 
     def lacking(self, backend: str, takes: Callable[[jaxprs.Equation], bool]) -> str | None:
-        """A primitive that the backend's kernels do not evaluate, if it has one. `takes` checks dtypes."""
+        """The first primitive that the backend's kernels do not evaluate, if any. `takes` checks dtypes."""
         for equation in _steps(self.jaxpr):
             is_listed = backend in PRIMITIVES.get(equation.primitive.name, ())
             if not (is_listed and jaxprs.is_understood(equation) and takes(equation)):
@@ -87,7 +87,7 @@ class Epilogue:
         return result in ("zero", "linear")
 
     def __call__(self, arrays: Scalars) -> jax.Array:
-        """Evaluates it, custom derivatives and all, on arrays of one shape and of any dtypes."""
+        """Evaluates the function, custom derivatives and all, on arrays of one shape and of any dtypes."""
         # NumPy scalars trace as literals, and so need no device.
         jaxpr, constants = jaxprs.opened(self.jaxpr)
         function: Callable[..., list[jax.Array]]
@@ -202,7 +202,7 @@ def _is_elementwise(equation: jaxprs.Equation) -> bool:
 
 
 def _holds_arrays(jaxpr: jaxprs.Jaxpr) -> bool:
-    """Whether it makes an array of its own, or closes over an array or a tracer."""
+    """Whether the jaxpr makes an array of its own, or closes over an array or a tracer."""
     body, constants = jaxprs.opened(jaxpr)
     atoms = itertools.chain(*(equation.invars for equation in body.eqns), body.outvars)
     constants += [atom.val for atom in atoms if isinstance(atom, core.Literal)]

@@ -137,7 +137,7 @@ class Formula(NamedTuple):
 
     @staticmethod
     def of(jaxpr: jaxprs.Jaxpr) -> "Formula":
-        """A jaxpr whose constants are known scalars, with its calls inlined and its identities left out."""
+        """Converts a jaxpr whose constants are known scalars, inlining calls and dropping identities."""
         steps, arguments = list[Step](), len(jaxprs.opened(jaxpr)[0].invars)
 
         def inline(jaxpr: jaxprs.Jaxpr, operands: Sequence[Source]) -> tuple[Source, ...]:
@@ -196,7 +196,7 @@ class Formula(NamedTuple):
         return list(map(read, self.results))
 
     def __call__(self, arguments: Sequence[ArrayLike], shape: tuple[int, ...]) -> list[jax.Array]:
-        """Evaluates it in lax. The arguments broadcast to `shape`, which is that of each result."""
+        """Evaluates the formula in lax. The arguments broadcast to `shape`, which each result has."""
         results = self.interpret(
             arguments,
             lambda scalar: scalar.value,

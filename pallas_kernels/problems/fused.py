@@ -11,7 +11,9 @@ from pallas_kernels.problems.sweep import Sweep
 
 @dataclasses.dataclass(frozen=True)
 class Fused:
-    """The operands of the prologue of "x" are "x.term0" and so on. The epilogue's start at "epilogue.term1".
+    """A product or a pool, with its prologues and its epilogue.
+
+    The operands of the prologue of "x" are "x.term0" and so on. The epilogue's start at "epilogue.term1".
 
     Attributes:
       core: the problem, as if all its operands and results were stored.
@@ -43,7 +45,7 @@ class Fused:
 
     @functools.cached_property
     def as_planned(self) -> Product | Pool:
-        """The core, with what its plan must know of the rest."""
+        """The core as it is planned: a product also gets a summary of its fused work, and its constants."""
         if not isinstance(self.core, Product):
             return self.core
         sweeps = [*self.heads, *([(self.core.slot, self.tail)] if self.tail else [])]

@@ -19,7 +19,10 @@ def round_up(size: int, multiple: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """Tap `t` of output `o` reads input `o * stride + t * dilation - low`, or padding outside `[0, size)`."""
+    """The sliding windows of one spatial axis.
+
+    Tap `t` of output `o` reads input `o * stride + t * dilation - low`, or padding outside `[0, size)`.
+    """
 
     size: int
     outputs: int
@@ -57,12 +60,12 @@ class Window:
 
     @property
     def tap_period(self) -> int:
-        """The taps that read one input are this far apart..."""
+        """The distance between the taps that read one input."""
         return self.stride // math.gcd(self.stride, self.dilation)
 
     @property
     def output_period(self) -> int:
-        """...and their outputs this far, in the other direction."""
+        """The distance between the outputs that read one input. They run opposite to their taps."""
         return self.dilation // math.gcd(self.stride, self.dilation)
 
     @property
@@ -83,7 +86,10 @@ class Window:
 
 @dataclasses.dataclass(frozen=True)
 class Adaptive:
-    """Output `o` reads the inputs from `floor(o * size / outputs)` up to `ceil((o + 1) * size / outputs)`."""
+    """The windows of an adaptive pool along one axis.
+
+    Output `o` reads the inputs from `floor(o * size / outputs)` up to `ceil((o + 1) * size / outputs)`.
+    """
 
     size: int
     outputs: int

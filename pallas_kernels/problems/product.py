@@ -52,7 +52,10 @@ class Form:
         return [(window.taps, window.stride, window.dilation) for window in self.windows] == [(3, 1, 1)] * 2
 
     def takes_quantized(self, slot: str, operand: Quantized[Shaped]) -> bool:
-        """A convolution's weights can be, unless a byte or a block would lie across two taps or groups."""
+        """Whether the operand may be quantized.
+
+        In a convolution only the weights may, unless a byte or a block would lie across two taps or groups.
+        """
         if not self.windows:
             return True
         stored, counts, outputs = operand.quantization, operand.scales.shape, operand.shape[-1] // self.groups
@@ -62,12 +65,12 @@ class Form:
         return slot == "w" and has_whole_groups and (block == 1 or not -self.rank <= stored.axis < -2)
 
     def transposed(self, slot: str) -> "Form":
-        """With `x` or `w` stored the other way round."""
+        """The same form with `slot`, which is `x` or `w`, stored transposed."""
         x, w = self.transpose_x != (slot == "x"), self.transpose_w != (slot == "w")
         return dataclasses.replace(self, transpose_x=x, transpose_w=w)
 
     def order(self, slot: Slot) -> slice:
-        """Turns the axes of `slot` from the order above into the stored one, and back."""
+        """The slice that puts the axes of `slot` from the order above into the stored one, and back."""
         is_transposed = {"x": self.transpose_x, "w": self.transpose_w, "y": False}[slot]
         return slice(None, None, -1 if is_transposed else 1)
 
@@ -151,7 +154,7 @@ class Product:
 
     @property
     def products(self) -> int:
-        """The multiplications, with those by padding."""
+        """The number of multiplications, including those by padding."""
         shapes = [self.array(slot).shape for slot in SLOTS]
         instances = math.prod(map(max, *(shape[: -self.form.rank] for shape in shapes)))
         _, w, y = (shape[-self.form.rank :] for shape in shapes)
@@ -159,7 +162,7 @@ class Product:
 
     @property
     def is_weight_gradient(self) -> bool:
-        """As a pass computes one, or as lax does: one matrix, summed along the first axis of both factors."""
+        """Whether it computes `w`, or is lax's form of that: one matrix, summed along both first axes."""
         is_one_matrix = not self.form.windows and math.prod(self.y.shape[:-2]) == 1
         sums_rows = self.slot == "y" and self.form.transpose_x and not self.form.transpose_w
         return self.slot == "w" or (is_one_matrix and sums_rows)

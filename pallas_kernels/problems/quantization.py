@@ -27,7 +27,7 @@ class Kind(NamedTuple):
 
     @property
     def least_exponent(self) -> int:
-        """That of the smallest normal float."""
+        """The exponent of the smallest normal float."""
         return 2 - 2 ** (self.bits - 2 - (self.mantissa or 0))
 
 
@@ -83,7 +83,7 @@ class Quantization:
         return (numbers * scales.astype(self.working_dtype)).astype(self.dtype)
 
     def encode(self, numbers: jax.Array) -> jax.Array:
-        """Rounds to the nearest codes, ties to even, and gives one to an element."""
+        """Rounds each number to its nearest code, ties to even. The codes are not yet packed."""
         kind = KINDS[self.kind]
         numbers = jnp.clip(jnp.nan_to_num(numbers), kind.lowest, kind.largest)
         if kind.mantissa is None:

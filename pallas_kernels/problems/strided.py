@@ -15,9 +15,8 @@ from typing import Self
 Shape = tuple[int, ...]
 # A place between two axes, as the number of elements in the axes after it.
 Cuts = frozenset[int]
-Piece = tuple[
-    int, int
-]  # A size other than 1, and its stride in the array, which is 0 where that is broadcast.
+# A size other than 1, and its stride in the array, which is 0 where that is broadcast.
+Piece = tuple[int, int]
 Axis = tuple[Piece, ...]  # Outermost first. It is one piece, unless a reshape has joined axes that lie apart.
 
 
@@ -33,7 +32,7 @@ class Strided:
 
     @staticmethod
     def dense(shape: Sequence[int]) -> "Strided":
-        """An array of this shape, as it lies."""
+        """The view of a whole row-major array of this shape."""
         pieces = zip(shape, strides_of(shape), strict=True)
         return Strided(tuple((piece,) if piece[0] != 1 else () for piece in pieces))
 
@@ -57,7 +56,7 @@ class Strided:
 
     @functools.cached_property
     def count(self) -> int:
-        """The distinct elements that it reads."""
+        """The number of distinct elements that the view reads."""
         return math.prod(size for size, stride in self.pieces if stride)
 
     @property
@@ -88,7 +87,7 @@ class Strided:
 
     @property
     def merged(self) -> "Strided":
-        """The same elements with an axis for each piece. All reshapes of a view have the same."""
+        """The same elements with an axis for each piece. It is equal for all reshapes of a view."""
         return Strided(tuple((piece,) for piece in self.pieces), offset=self.offset)
 
     @functools.cached_property
@@ -96,31 +95,31 @@ class Strided:
         return cuts_of([size for size, _ in self.pieces])
 
     def strides_in(self, shape: Shape) -> list[int]:
-        """Its stride along each axis of a shape that has its cuts."""
+        """The view's stride along each axis of `shape`, which must have the view's cuts."""
         view = self.reshaped(shape)
         assert view
         return view.strides
 
     def over(self, shape: Shape) -> tuple[bool, ...]:
-        """Along which axes of such a shape it varies."""
+        """For each axis of `shape`, which must have the view's cuts, whether the view varies along it."""
         return tuple(map(bool, self.strides_in(shape)))
 
     def within(self, shape: Shape) -> Shape:
-        """Such a shape, with size 1 where it does not vary."""
+        """`shape`, with size 1 on the axes along which the view is broadcast."""
         return tuple(size if has else 1 for size, has in zip(shape, self.over(shape), strict=True))
 
     def taken(self, axes: Iterable[int]) -> Self:
-        """With these axes, in this order. It must not vary along the others."""
+        """The view with only these axes, in this order. It must not vary along the others."""
         return dataclasses.replace(self, axes=tuple(self.axes[axis] for axis in axes))
 
     def placed(self, shape: Sequence[int], places: Iterable[int]) -> Self:
-        """With its axes at `places` of `shape`, and broadcast along the others."""
+        """The view broadcast to `shape`, with its own axes at `places`."""
         own = dict(zip(places, self.axes, strict=True))
         axes = (own.get(i) or (((size, 0),) if size > 1 else ()) for i, size in enumerate(shape))
         return dataclasses.replace(self, axes=tuple(axes))
 
     def reshaped(self, shape: Shape) -> Self | None:
-        """With this shape, or None if one of its axes would end part of the way through a piece."""
+        """The view reshaped to `shape`, or None if an axis would end part of the way through a piece."""
         if shape == self.shape:
             return self
         pieces, axes = list(self.pieces), []
@@ -137,7 +136,7 @@ class Strided:
         return dataclasses.replace(self, axes=tuple(reversed(axes)))
 
     def sliced(self, ranges: Sequence[range]) -> Self | None:
-        """With a range of each axis, or None if that would cut an axis of several pieces."""
+        """The view sliced to a range of each axis, or None if that would cut an axis of several pieces."""
         axes, offset = list(self.axes), self.offset
         for i, (wanted, size, stride) in enumerate(zip(ranges, self.shape, self.strides, strict=True)):
             if len(wanted) < size:

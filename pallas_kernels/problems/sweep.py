@@ -34,7 +34,7 @@ class Term(NamedTuple):
 
     @staticmethod
     def of(dtype: np.dtype, broadcast: Strided) -> "Term":
-        """An array that is at most broadcast."""
+        """The term for a dense array that is broadcast, if at all, but not transposed or sliced."""
         return Term(Array((broadcast.count,), dtype), broadcast)
 
     @property
@@ -55,13 +55,13 @@ class Output(NamedTuple):
         return self.dtype if self.kind == "store" else dtypes.accumulator(self.dtype)
 
     def names(self, number: int) -> list[str]:
-        """Those of its arrays among the results."""
+        """The names of this output's arrays among the sweep's results, if it is output `number`."""
         return [f"{part}{number}" for part in (MOMENTS if self.kind == "moments" else [self.kind])]
 
 
 @dataclasses.dataclass(frozen=True)
 class Sweep:
-    """Its inputs are `terms`, and its outputs `sinks`. They are flat, and some shape has all their cuts."""
+    """A formula from inputs (`terms`) to outputs (`sinks`). All are flat; one shape has all their cuts."""
 
     formula: Formula
     terms: tuple[Term, ...]
@@ -104,7 +104,7 @@ class Sweep:
 
     @property
     def work(self) -> int:
-        """For each element, as `Operation.work` counts it."""
+        """The vector instructions for each element, as `Operation.work` counts them, and one per result."""
         return self.formula.work + len(self.results)
 
 
@@ -114,7 +114,7 @@ def offset_of(operand: str) -> str:
 
 
 def reduction(kind: Kind, array: jax.Array, axes: Sequence[int]) -> list[jax.Array]:
-    """A whole array's reduction, in lax."""
+    """Reduces a whole array in lax. Moments give three results, and the other kinds one."""
     if kind != "moments":
         return [getattr(lax, f"reduce_{kind}")(array, axes)]
     population = math.prod(array.shape[axis] for axis in axes)

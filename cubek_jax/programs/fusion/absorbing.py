@@ -34,7 +34,10 @@ def _drop_taps(node: Node, name: str, problem: Pool, readers: Readers) -> None:
 
 
 def _absorb_pool_padding(node: Node) -> None:
-    """Zeros change no sum, and no maximum of what a ReLU gave. They could win a tie for the taps."""
+    """Moves zero padding into the windows of a sum pool, or of a max pool after a ReLU.
+
+    Zeros change neither result. But they could win a tie, so the pool must not keep its taps.
+    """
     assert isinstance(node.op, Anchor) and isinstance(node.op.problem, Pool)
     problem = node.op.problem
     padded, sliding = node.operands[0], [window for window in problem.windows if isinstance(window, Window)]
@@ -81,7 +84,7 @@ def _absorb_padding(node: Node, name: str, problem: Product, readers: Readers) -
 
 
 def _margins(node: Node) -> Margins:
-    """Those of a padding with zeros or of a slice, which are negative. Anything else has none."""
+    """The margins that a zero padding adds, or the negative ones of a slice. Other nodes have none."""
     if not isinstance(node.op, Rearrange):
         return []
     name, parameters = node.op.operation.name, dict[str, Any](node.op.operation.parameters)
@@ -106,7 +109,7 @@ def _unpadded(problem: Product, margins: Margins, shape: Sequence[int]) -> Produ
 def _without_margins(
     x: Array, windows: Sequence[Window], margins: Margins, shape: Sequence[int]
 ) -> tuple[Array, tuple[Window, ...]] | None:
-    """`x` without them, and the windows with them as padding."""
+    """`x` without the margins, and the windows with them as padding. None if they are not spatial."""
     axes, own = ([i for i, size in enumerate(sizes) if size > 1] for sizes in (shape, x.shape))
     if not margins or [shape[i] for i in axes] != [x.shape[i] for i in own]:
         return None
@@ -127,7 +130,7 @@ def _without_margins(
 
 
 def _absorb_transpose(node: Node, name: str, problem: Product, readers: Readers) -> None:
-    """lax writes a dense layer's weight gradient as the transpose of the product with its factors swapped."""
+    """Folds a transpose of a matmul's result into it. lax writes a dense layer's weight gradient so."""
     move = _sole_reader(_sole_reader(node, readers), readers)
     *instances, rows, columns = problem.y.shape
     is_plain = problem.slot == "y" and len(node.operands) == 2 and not problem.saved

@@ -27,7 +27,7 @@ Reducing = Callable[[Node, Strided], Node | None]
 
 
 def mapped(builder: Builder, operation: Operation, operands: Sequence[View], dtype: np.dtype) -> View:
-    """Operands broadcast against each other, as in lax."""
+    """Applies an elementwise operation to views, which broadcast against each other as in lax."""
     shape = np.broadcast_shapes(*(operand.shape for operand in operands))
     split, _ = views.aligned(builder, [view.placed(shape, range(len(view.shape))) for view in operands])
     sizes, strides = split[0].shape, [view.strides for view in split]
@@ -43,7 +43,10 @@ def mapped(builder: Builder, operation: Operation, operands: Sequence[View], dty
 
 
 def _leader(operands: Sequence[View]) -> View:
-    """The largest. Among equals the latest activation, since an earlier one may predate a transpose."""
+    """The operand whose order a map takes: the largest.
+
+    Among equals it is the latest activation, since an earlier one may predate a transpose.
+    """
 
     def rank(view: View) -> tuple[int, bool, int]:
         node = view.node
@@ -59,7 +62,7 @@ def _broadcast(builder: Builder, view: View) -> tuple[Node, Strided]:
 
 
 def _by_channel(shape: Sequence[int], varies: Sequence[bool]) -> list[bool]:
-    """`varies`, and along a short group of channels too."""
+    """`varies`, with the last axes set too if they are a short group of channels."""
     start = max((axis + 1 for axis, has in enumerate(varies) if has), default=0)
     sharing = math.prod(size for size, has in zip(shape[:start], varies, strict=False) if not has)
     is_group = math.prod(shape[start:]) <= _SHORT_GROUP and sharing >= _FEWEST_SHARING
@@ -100,7 +103,7 @@ def _unreduced(view: View, kind: Kind) -> View | None:
 def reduced_by(
     builder: Builder, kind: Kind, view: View, axes: Sequence[int], reducing: Reducing
 ) -> View | None:
-    """The reduced axes stay, with size 1."""
+    """Reduces a view along `axes`, which stay with size 1. It gives None if `reducing` does."""
     (split,), origins = views.aligned(builder, [view])
     order = [axis for axis in split.order if split.strides[axis]]
     sizes = split.taken(order).shape
@@ -118,14 +121,14 @@ def reduced_by(
 
 
 def stages(broadcast: Strided) -> tuple[Strided, Strided]:
-    """A reduction's two: down to a short group's channels, and across those. The second may be whole."""
+    """Splits a reduction in two: to a short group's channels, and across those. The second may be whole."""
     sizes, varies = broadcast.shape, broadcast.over(broadcast.shape)
     first = Strided.broadcast(sizes, _by_channel(sizes, varies))
     return first, Strided.broadcast(first.within(sizes), varies)
 
 
 def reduction(builder: Builder, kind: Kind, node: Node, broadcast: Strided) -> Node:
-    """The plain `Reducing`."""
+    """Adds a node for each stage of a reduction. This is the plain `Reducing`."""
     for stage in stages(broadcast):
         if not stage.is_whole:
             node = builder.node(Reduction(kind, stage), [node], kept_shape(stage), node.dtype)
@@ -142,7 +145,7 @@ def _operation(primitive: core.Primitive) -> Operation:
 
 
 def applied(builder: Builder, primitive: core.Primitive, *operands: View) -> View:
-    """For a primitive without parameters, whose result has the dtype of its last operand."""
+    """Maps a primitive that has no parameters. The result has the dtype of the last operand."""
     return mapped(builder, _operation(primitive), operands, operands[-1].node.dtype)
 
 

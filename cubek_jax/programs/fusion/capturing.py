@@ -40,7 +40,7 @@ _LEFT_FOR_THE_CALL = {
 
 
 def precompute(graph: Graph, evaluate: Evaluate) -> None:
-    """Turns the last such nodes into captured arrays, where reading one costs less than computing it."""
+    """Replaces nodes that need no argument by captured arrays, where reading is cheaper than computing."""
     readers, known = graph.readers(), set[Node]()
     for node in readers:
         if known.issuperset(node.operands) and _is_pure(node):
@@ -57,7 +57,7 @@ def precompute(graph: Graph, evaluate: Evaluate) -> None:
 
 
 def _pass_into_bodies(readers: Readers) -> None:
-    """Each body of a loop or a branch gets a copy, unless many would get one of a large array."""
+    """Copies captured arrays into the bodies of loops and branches, but not a large one into many."""
 
     def is_passed(node: Node) -> bool:
         equations = (each.op.equation for each in readers[node] if each and isinstance(each.op, Opaque))
@@ -88,7 +88,10 @@ def _is_pure(node: Node) -> bool:
 
 
 def _is_worth_keeping(node: Node) -> bool:
-    """A broadcast or a widened copy takes longer to read than its sources. Costs are in bytes moved."""
+    """Whether reading the node's value moves no more bytes than computing it, and it is not too large.
+
+    A broadcast or a widened copy takes longer to read than its sources.
+    """
     if (
         isinstance(node.op, Captured | Constant)
         or not isinstance(node.dtype, np.dtype)
@@ -104,7 +107,7 @@ def _is_worth_keeping(node: Node) -> bool:
 
 
 def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
-    """In one `jit`, without the checks that the user asked for, since theirs would not show these values."""
+    """Computes the nodes in one `jit`, without the user's checks, which would not show these values."""
     graph, cpu = Graph(list(nodes), []), jax.local_devices(backend="cpu")[0]
     arrays = {node: node.op.array for node in graph.nodes() if isinstance(node.op, Captured)}
 
@@ -118,5 +121,5 @@ def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
 
 
 def blank(nodes: Sequence[Node]) -> list[np.ndarray]:
-    """For a program that is only looked at. They take no memory."""
+    """Zeros for the nodes' values, in a program that is only looked at. They take no memory."""
     return [np.broadcast_to(np.zeros((), node.dtype), node.shape) for node in nodes]

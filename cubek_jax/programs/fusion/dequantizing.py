@@ -66,7 +66,7 @@ class _Weights:
         return self.in_order(order), np.argsort(order).tolist()
 
     def floats(self) -> jax.Array:
-        """Dequantizes it. The floats are marked again, for whatever reads them next."""
+        """Dequantizes the view. The floats are marked again, for whatever reads them next."""
         stored, axes = self.as_it_lies()
         return quantized.dequantize(stored, self.dtype).transpose(axes)
 
@@ -83,7 +83,7 @@ _RULES: dict[str, Rule] = {}
 def rewritten(
     origins: Origins, equation: Equation, operands: Sequence[View]
 ) -> tuple[Jaxpr, list[View]] | None:
-    """What computes the equation from codes, and its operands."""
+    """A jaxpr that computes the equation from codes, and its operands. None if no rule covers it."""
     rule = _product if Bound.among(equation.params) else _RULES.get(equation.primitive.name)
     if not (rule and any(view.node in origins for view in operands)):
         return None
@@ -149,7 +149,7 @@ def _as_type(x: Codes, dtype: np.dtype) -> Codes:
 
 @_rule("dot_general", "conv_general_dilated")
 def _lax_product(equation: Equation, *operands: Operand) -> list[jax.Array]:
-    """It becomes a pass whatever its size, since XLA would need the floats."""
+    """Rewrites lax's product as a pass, whatever its size, since XLA would need the floats."""
     result = jaxprs.aval(equation.outvars[0])
     return [lax_rules.RULES[equation.primitive](result, dict(equation.params), *map(_floats, operands))]
 
@@ -190,7 +190,7 @@ def _convert(equation: Equation, x: _Weights) -> list[jax.Array]:
 
 
 def _cut_axis(x: Operand, sizes: Sequence[int]) -> int:
-    """The only one along which `sizes` is not all of `x`."""
+    """The one axis along which `sizes` is not all of `x`. Raises `NotCovered` unless there is just one."""
     if not isinstance(x, _Weights):
         raise NotCovered("only its indices come from the weights")
     cut = [axis for axis, size in enumerate(x.view.shape) if size != sizes[axis]]
@@ -210,7 +210,7 @@ def _slice(equation: Equation, x: _Weights) -> list[jax.Array]:
 
 @_rule("split")
 def _split(equation: Equation, x: _Weights) -> list[jax.Array]:
-    """Each part is then a slice."""
+    """Rewrites a split as one slice for each part."""
     ends = itertools.pairwise(itertools.accumulate(map(int, equation.params["sizes"]), initial=0))
     return [lax.slice_in_dim(_floats(x), *pair, axis=equation.params["axis"]) for pair in ends]
 
@@ -234,7 +234,7 @@ def _reverse(equation: Equation, x: _Weights) -> list[jax.Array]:
 
 @_rule("gather")
 def _gather(equation: Equation, x: _Weights, indices: jax.Array) -> list[jax.Array]:
-    """The same gather, from an array of positions, says which rows are wanted and where each goes."""
+    """Gathers rows of codes. The same gather on positions says which are wanted, and where each goes."""
     parameters = equation.params
     numbers, sizes = parameters["dimension_numbers"], parameters["slice_sizes"]
     axis, rank = _cut_axis(x, sizes), len(sizes)
@@ -272,7 +272,7 @@ def _gather(equation: Equation, x: _Weights, indices: jax.Array) -> list[jax.Arr
 
 
 def _as_they_lie(operands: Sequence[Operand]) -> list[Operand]:
-    """With any reshape of the codes done now, outside the body."""
+    """The operands with their codes in stored order, so that any reshape is done outside the body."""
     return [_Weights.transposed(*x.as_it_lies(), x.dtype) if isinstance(x, _Weights) else x for x in operands]
 
 

@@ -43,7 +43,7 @@ class Map:
 
 @dataclasses.dataclass(frozen=True)
 class Reduction:
-    """Along the axes that `broadcast` lacks. Moments have three results."""
+    """A reduction along the axes that `broadcast` lacks. Moments have three results."""
 
     kind: Kind
     broadcast: Strided
@@ -126,7 +126,7 @@ class Node:
 
     @property
     def name(self) -> str:
-        """That of a map's primitive."""
+        """The name of a map's primitive, or "" for any other node."""
         return self.op.operation.name if isinstance(self.op, Map) else ""
 
     @property
@@ -141,7 +141,7 @@ class Node:
         return self.operands[0] if is_result else None
 
     def __hash__(self) -> int:
-        """Sets of nodes then have one order in every process, and so have the kernels."""
+        """Hashes by number, so that sets of nodes, and so the kernels, have one order in every process."""
         return self.number
 
 
@@ -178,18 +178,18 @@ class Builder:
 
 
 class Graph(NamedTuple):
-    """`effects` has the last effect, if there is any. It runs whether or not a result needs it."""
+    """A program's results, and in `effects` its last effect, if any. That runs even if no result needs it."""
 
     results: list[Node]
     effects: list[Node]
 
     def nodes(self) -> list[Node]:
-        """Those that are needed, each after its operands."""
+        """The nodes that the results and effects need, each after its operands."""
         needed = in_order([*self.effects, *self.results], lambda node: node.operands)
         return sorted(needed, key=lambda node: node.number)
 
     def readers(self) -> dict[Node, list[Node | None]]:
-        """For each needed node, in order. None stands for the program's caller."""
+        """The readers of each needed node, in order. None stands for the program's caller."""
         readers: dict[Node, list[Node | None]] = {node: [] for node in self.nodes()}
         for node in readers:
             for operand in node.operands:

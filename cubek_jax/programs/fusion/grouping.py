@@ -124,7 +124,7 @@ class _Grouping:
 
 
 def _has_cuts(group: Group, size: int, cuts: Cuts) -> bool:
-    """An anchor's blocks have the axes of its result."""
+    """Whether the group's kernel can take these cuts. An anchor's blocks have the axes of its result."""
     if group.anchor and isinstance(group.anchor.op, Anchor):
         return cuts <= storing.cuts_for(group.anchor.op.problem, group.anchor.op.problem.result.shape)
     return shape_with(size, group.cuts | cuts) is not None

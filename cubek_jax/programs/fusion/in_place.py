@@ -122,7 +122,7 @@ def _is_dynamic_slice(node: Node) -> bool:
 
 
 def _sliced(view: View, ranges: Sequence[range], scalars: Sequence[Node] = ()) -> Source | None:
-    """A slice, which a scalar for each axis may move on."""
+    """The source for a slice of a view. `scalars`, one for each axis, may move it at run time."""
     if not (sliced := view.sliced(ranges)):
         return None
     starts = map(_Start, scalars, map(operator.sub, view.shape, sliced.shape), view.strides)

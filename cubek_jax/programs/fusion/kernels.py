@@ -43,7 +43,7 @@ class Kernel(NamedTuple):
 
 
 def kernels(graph: Graph) -> list[Kernel]:
-    """XLA computes the nodes that none of them gives."""
+    """The graph's kernels. XLA computes the nodes that none of them gives."""
     readers = graph.readers()
     inlined = storing.inlined(readers)
     groups = grouping.groups(readers, inlined)
@@ -57,7 +57,10 @@ def kernels(graph: Graph) -> list[Kernel]:
 def _ours(
     groups: Sequence[Group], inlined: Collection[Node], read_from_memory: Collection[Node]
 ) -> list[Group]:
-    """Those that gain, and any that computes a float which they do too. XLA would give that other bits."""
+    """The groups to run as kernels: those that gain, and any that computes a float which those do too.
+
+    XLA would give that float other bits.
+    """
 
     def computed(group: Group) -> set[Node]:
         prologues = [node for node in group.anchor.operands if node in inlined] if group.anchor else []
@@ -175,7 +178,7 @@ class _Writer(NamedTuple):
         return in_place.reading(sweep, [node for node, _ in leaves], self.readers, cuts)
 
     def _is_rounded(self, node: Node) -> bool:
-        """Whether it might be contracted for one reader, while another or its stored copy has it rounded."""
+        """Whether a product must be rounded, since it has several readers or is stored. All get one value."""
         return node.may_contract and (node not in self.inlined or len(self.readers[node]) > 1)
 
     def _results(self, sweep: Sweep, roots: Sequence[Node]) -> Iterator[tuple[str, Node]]:

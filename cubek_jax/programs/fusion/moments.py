@@ -79,7 +79,7 @@ class Sums:
         return views.dense(self.builder, self._apply(lax.add_p, *filter(None, totals)))
 
     def _residue(self, node: Node, broadcast: Strided) -> Node | None:
-        """The sum of deviations whose moments are known, under any factors that are constant along it."""
+        """The sum of deviations with known moments, times any factors constant along it; else None."""
         if deviations := self._deviations(node, broadcast):
             if not self.builder.find(Reduction("moments", deviations.fine), deviations.x):
                 return None
@@ -160,7 +160,7 @@ class Sums:
         return Sums(self.builder, self.depth - 1)
 
     def _along(self, view: View, axes: list[int], reducing: arithmetic.Reducing) -> View | None:
-        """A term's sum. One that is constant along it, or along a part of it, holds no residue."""
+        """Sums a term along `axes`. One that is constant along any part of them has no residue: None."""
         is_repeated = any(not stride for axis in axes for _, stride in view.axes[axis])
         return None if is_repeated else arithmetic.reduced_by(self.builder, "sum", view, axes, reducing)
 
@@ -177,7 +177,7 @@ class Sums:
 
 
 def _unmoved(node: Node, broadcast: Strided, shape: Shape) -> View:
-    """A map's operand. A group's statistic was copied for each channel, which hides that it is constant."""
+    """A map's operand as a view, without the per-channel copy that hides that a statistic is constant."""
     source = View(node.op.view.axes, node.operands[0]) if isinstance(node.op, Move) else None
     if source and not broadcast.is_whole and (view := source.reshaped(broadcast.within(shape))):
         return view.placed(shape, range(len(shape)))

@@ -167,7 +167,7 @@ _AXES = ("dimension", "axis", "dimensions")
 
 @_rule("pad", "slice", "rev", "concatenate", "split")
 def _rearrange(reader: _Reader, equation: Equation, *operands: View) -> list[View]:
-    """In the order of the largest operand's node, so that transposes on either side still cancel."""
+    """Applies it in the order of the largest operand's node, so that transposes round it still cancel."""
     x = max(operands, key=lambda view: (view.node.is_activation, view.node.size))
     if equation.primitive.name == "slice" and _result(equation).shape == x.shape:
         return [x]
@@ -243,7 +243,7 @@ def _converted(reader: _Reader, x: View, dtype: np.dtype) -> View:
 
 @_rule("pow")
 def _power(reader: _Reader, equation: Equation, x: View, y: View) -> list[View]:
-    """XLA multiplies out the same three powers."""
+    """Reads a constant power of 1, 2 or 3 as `integer_pow`. XLA multiplies out the same three."""
     if (exponent := arithmetic.constant_of(y)) in (1, 2, 3) and not y.shape:
         operation = Operation(lax.integer_pow_p, (("y", int(exponent or 0)),))
         return [arithmetic.mapped(reader, operation, [x], x.node.dtype)]
@@ -252,7 +252,7 @@ def _power(reader: _Reader, equation: Equation, x: View, y: View) -> list[View]:
 
 @_rule("eq")
 def _equal(reader: _Reader, equation: Equation, x: View, y: View) -> list[View]:
-    """The derivative of `max(x, y)` asks if it equals `x`. As `x >= y`, that needs no maximum."""
+    """Reads `x == max(x, y)`, from the derivative of `max`, as `x >= y`, which needs no maximum."""
     (equal,) = _elementwise(reader, equation, x, y)
     node = equal.node
     assert isinstance(node.op, Map)
@@ -276,7 +276,7 @@ def _reduce(reader: _Reader, equation: Equation, x: View) -> list[View] | None:
 
 
 def _reduced(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: np.dtype) -> View:
-    """A half type is summed in f32, and rounded once."""
+    """Reduces `x` to `dtype`. A half type is summed in f32, and rounded once."""
     reducing: arithmetic.Reducing = functools.partial(arithmetic.reduction, reader, kind)
     if kind == "sum":
         x, reducing = _converted(reader, x, dtypes.accumulator(x.node.dtype)), moments.Sums(reader).of
@@ -288,7 +288,7 @@ def _reduced(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: n
 
 @_rule(*(primitive.name for primitive in lax_rules.RULES))
 def _lax_op(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
-    """Reads it as passes, if that gains."""
+    """Reads one of lax's products or pools as passes, if that gains."""
     op = gains.Op.of(equation)
     if not gains.gains(
         op, is_fused=True, is_laid_out=any(operand.node.is_activation for operand in operands)
@@ -310,7 +310,7 @@ def _as_passes(op: gains.Op, is_adjoint: bool) -> Jaxpr | None:
 
 
 def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
-    """One that names another backend or a blueprint runs just as it was asked to."""
+    """Reads a pass as an anchor, a sum or maps. One that names a blueprint or another backend is opaque."""
     bound: Bound = equation.params["bound"]
     bound = dataclasses.replace(bound, options=bound.options.allowing(reader.algorithm))
     options, problem = bound.options, bound.problem(jaxprs.avals(equation.invars))
@@ -338,7 +338,7 @@ def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | 
 
 
 def _as_they_lie(problem: Product, operands: Sequence[View]) -> tuple[Product, Sequence[View]]:
-    """A matmul reads a transposed factor in place, as in `x @ w.T`."""
+    """The matmul and its operands, changed to read a transposed factor in place, as in `x @ w.T`."""
     if problem.is_quantized:
         return problem, operands
     lying = dict(zip(problem.operands, operands, strict=True))
@@ -367,7 +367,7 @@ def _by_pixels(bound: Bound, *avals: Aval) -> Jaxpr:
 
 
 def _anchor(reader: _Reader, name: str, problem: Product | Pool, operands: Sequence[View]) -> list[View]:
-    """A max pool keeps its taps, so that it is the same node as the one that its gradient looks at."""
+    """Adds an anchor. A max pool keeps its taps, so as to be the same node that its gradient looks at."""
     count = len(problem.results)
     if isinstance(problem, Pool) and problem.kind == "max":
         problem = dataclasses.replace(problem, keeps_taps=True)

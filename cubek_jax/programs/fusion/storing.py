@@ -53,12 +53,12 @@ def has_shape(size: int, cuts: Cuts) -> bool:
 
 
 def takes_epilogue(node: Node) -> bool:
-    """Whether it is the result of an anchor that can sweep it. A weight's update is left to XLA, in place."""
+    """Whether it is an anchor's result that may get an epilogue. XLA does a weight's update, in place."""
     return bool(node.anchor and node.is_activation)
 
 
 def prologue_places(anchor: Node) -> dict[str, int]:
-    """The operands that it can compute as it loads them, and where each is among its leaves."""
+    """The operands that an anchor can compute as it loads them, and where each is among its leaves."""
     assert isinstance(anchor.op, Anchor)
     places, place = {}, 0
     for name, operand in anchor.op.problem.operands.items():
@@ -69,14 +69,14 @@ def prologue_places(anchor: Node) -> dict[str, int]:
 
 
 def cuts_for(problem: Product | Pool, shape: Sequence[int]) -> Cuts:
-    """Those that a kernel's blocks keep of one of its arrays. A pool makes one axis of all its images."""
+    """The cuts that an anchor's blocks keep in an array of `shape`. A pool has one axis for all images."""
     return cuts_of(
         shape if isinstance(problem, Product) else (problem.images, *shape[len(problem.batch_shape) :])
     )
 
 
 def broadcast_operands(node: Node) -> Iterator[tuple[Node, Strided]]:
-    """Those of a map or a reduction."""
+    """The operands of a map or a reduction, each with its broadcast."""
     broadcasts = node.op.broadcasts if isinstance(node.op, Map) else [Strided.whole(node.operands[0].size)]
     return zip(node.operands, broadcasts, strict=True)
 

@@ -51,7 +51,7 @@ def _chosen(readers: Readers) -> tuple[set[Node], set[Node]]:
 
 
 def _meets_its_reduction(node: Node, readers: Readers) -> bool:
-    """Whether it may be compared with its own mean or maximum. Then all must read it rounded, as that is."""
+    """Whether it may be compared with its own mean or maximum. Then all must read the same rounded value."""
     own = {reader for reader in readers[node] if reader and isinstance(reader.op, Map | Reduction)}
     return len(own) > 1 and any(
         _reduces(reader) or (_widens(reader) and any(map(_reduces, readers[reader]))) for reader in own
@@ -127,7 +127,7 @@ def _ends_f32_work(node: Node, readers: Readers) -> bool:
 
 
 def _summing_into_f32(op: Op) -> Op | None:
-    """The product that gives its sums as they are, if it is a product of floats."""
+    """The same product with an f32 result, if `op` is a product that can give its sums as they are."""
     if isinstance(op, Anchor) and isinstance(problem := op.problem, Product):
         is_plain = problem.finishing == _F32 and not (problem.epilogue or problem.saved)
         result = {problem.slot: Array(problem.result.shape, _F32)}

@@ -1,1 +1,1 @@
-"""Convolution on CPU. Both algorithms multiply in the main loop of `matmul/kernel.py`."""
+"""Convolution on CPU. Every routine multiplies in `matmul/kernel.py`'s main loop, or in its block product."""

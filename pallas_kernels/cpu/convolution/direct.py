@@ -26,7 +26,7 @@ _CYCLES_WORTH_OVERRULING = 15_000
 
 
 def _is_allowed(problem: Product, blueprint: Blueprint | None, device: Cpu) -> bool:
-    """A forced or a tuned blueprint is for the algorithm that was named."""
+    """Whether a convolution may run directly. A forced or tuned blueprint is for the named algorithm."""
     is_open = problem.form.algorithm == "direct" or not (blueprint or tuning.lookup(problem, device))
     return bool(problem.form.windows) and is_open
 

@@ -32,7 +32,7 @@ _MOST_CHANNELS = 7
 
 
 def accepts(problem: Product, blueprint: Blueprint | None, device: Cpu) -> bool:
-    """A forced blueprint is the direct kernel's."""
+    """Whether it computes an `x` of few channels. A forced blueprint is the direct kernel's."""
     form = problem.form
     if blueprint or problem.slot != "x" or not form.windows or form.groups > 1 or form.algorithm != "direct":
         return False
@@ -86,7 +86,10 @@ def _framing(problem: Product) -> Product:
 
 
 def _adding(problem: Product) -> Pool:
-    """A frame is cut into pieces of one stride. Its piece `i` meets piece `i + 1` of the frame before."""
+    """The sum pool that adds overlapping frames.
+
+    A frame is cut into pieces of one stride. Its piece `i` meets piece `i + 1` of the frame before.
+    """
     window, images = problem.form.windows[-1], math.prod(problem.x.shape[:-2])
     frames, pieces = window.outputs, window.readers
     low = (pieces - 1) ** 2
@@ -96,6 +99,6 @@ def _adding(problem: Product) -> Pool:
 
 
 def _padded(x: jax.Array, axis: int, low: int, size: int) -> jax.Array:
-    """With `low` zeros in front, or so many elements fewer, and then zeros or cuts to make up `size`."""
+    """Pads or crops an axis to `size`, with `low` zeros in front. A negative `low` crops there."""
     margins = [(low, size - low - length, 0) if i == axis else (0, 0, 0) for i, length in enumerate(x.shape)]
     return lax.pad(x, np.zeros((), x.dtype), margins)

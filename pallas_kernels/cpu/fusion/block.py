@@ -102,7 +102,7 @@ class Loops(NamedTuple):
     def _copy(
         self, pairs: Sequence[tuple[Ref, Ref]], varies: Varies, extents: Sequence[Index], *place: Index
     ) -> None:
-        """From the first ref of each pair to the second. It loops along the next axis that has no place."""
+        """Copies each pair's first ref to its second, looping along the axes that have no `place` yet."""
         if (axis := len(place)) == len(varies):
             here = _indexer(varies, place, self.width)
             for source, destination in pairs:
@@ -153,7 +153,7 @@ class Blocks:
 
     @functools.cached_property
     def partial_results(self) -> dict[str, Blocked]:
-        """Along a reduced axis they have one element for each block."""
+        """The blocked outputs of the kernel. Along a reduced axis they have one element for each block."""
         reduced = [
             Span(Dynamic(cdiv(size, length)), 1, ((along.terms[0][0], 1),)) if along.terms else Span.whole(1)
             for along, size, length in zip(self.spans, self.shape, self.block, strict=True)
@@ -236,7 +236,7 @@ def blocked_term(term: Term, spans: Sequence[Span]) -> Blocked:
 def _merged_moments(
     parts: Sequence[jax.Array], populations: np.ndarray, axes: Sequence[int]
 ) -> list[jax.Array]:
-    """Each block's deviations are moved from its own pivot to the mean of all the pivots."""
+    """Merges the blocks' moments, moving each one's deviations from its pivot to the mean of all pivots."""
     pivots, firsts, seconds = parts
     pivot = (pivots * (populations / populations.sum()).astype(pivots.dtype)).sum(axes, keepdims=True)
     shifts = pivots - pivot
@@ -253,7 +253,7 @@ class _Reduction(NamedTuple):
 
 
 class _Loop(NamedTuple):
-    """It steps along `axis`, `length` elements at a time."""
+    """A loop that steps along `axis`, `length` elements at a time."""
 
     axis: int
     length: int
@@ -264,7 +264,7 @@ Place = tuple[Index, ...]  # In the block. On the last axis, that of the chunk's
 
 @dataclasses.dataclass(frozen=True)
 class _Round:
-    """The loops, once."""
+    """One round of the loops over a block: for the pivots of moments, or for all the rest."""
 
     sweep: Loops
     extents: Sequence[Index]
@@ -286,7 +286,7 @@ class _Round:
 
     @functools.cached_property
     def nest(self) -> list[_Loop]:
-        """Rows go in runs only for reductions along them, and not if another has a value for each row."""
+        """The loops, outermost first. Rows go in runs only if there are reductions, all along the rows."""
         *outer, columns = range(len(self.extents))
         nest = [*(_Loop(axis, 1) for axis in outer), _Loop(columns, self.sweep.width)]
         if (
@@ -364,7 +364,7 @@ class _Round:
         return {}
 
     def _merge(self, name: str, place: Place, total: jax.Array) -> None:
-        """Into the block's partial result, which holds nothing until the first time."""
+        """Merges a total into the block's partial result, which holds nothing until the first time."""
         reduction, ref = self.reductions[name], self.outputs[name]
         reduced = [axis for axis, has in enumerate(reduction.varies) if not has]
         if not reduction.varies[-1]:

@@ -17,7 +17,7 @@ _CHEAP = (0.5, 1, 2)  # LLVM turns a division by one of these into a quicker ins
 
 
 class _Bits(NamedTuple):
-    """Stands for a `Scalar`. One of a half type travels as an f32."""
+    """Stands for a `Scalar`, as int32 words given at run time. One of a half type travels as an f32."""
 
     words: Sequence[Index]
     dtype: np.dtype

@@ -27,7 +27,7 @@ def cost(problem: Fused, plan: Plan, device: Cpu) -> float:
 def launch(
     cores: Cores, problem: Fused, plan: Plan, operands: Operands[jax.Array], launcher: Launcher
 ) -> Results:
-    """Where the core's kernel does not give finished blocks, the epilogue is a kernel of its own."""
+    """Runs the fused problem. If the core gives no finished blocks, the epilogue is a kernel of its own."""
     assert plan.core and plan.blueprint
     core, routine = dataclasses.replace(plan.core, op=plan.op), cores.routine(plan.core)
     if routine.fuses:

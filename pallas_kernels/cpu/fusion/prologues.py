@@ -32,8 +32,9 @@ def with_prologue(kernel: Kernel, name: str, sweep: Sweep) -> Kernel:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Computed:
-    """Stands for a ref. Like a ref's, its values outside the array mean nothing, so padding comes after.
+    """Stands for a ref, and evaluates a prologue at each read.
 
+    Like a ref's, its values outside the array mean nothing, so padding comes after.
     Before the kernel is traced, `terms` has the names of the refs.
     """
 

@@ -113,7 +113,7 @@ def _as_sweep(problem: Swept) -> Sweep:
 
 
 def _shape(problem: Swept) -> Shape:
-    """As few axes as there can be, unless one would be too long for an int32 index."""
+    """The shape to sweep: as few axes as there can be, unless one would be too long for an int32 index."""
     if isinstance(problem, Sweep):
         return problem.shape
     sizes = problem.result.shape if isinstance(problem, Elementwise) else problem.source.shape
@@ -127,7 +127,7 @@ def _shape(problem: Swept) -> Shape:
 
 
 def _cycles(sweep: Sweep, device: Cpu) -> float:
-    """Those of the arithmetic."""
+    """The cycles of the sweep's arithmetic, on one core."""
     return sweep.size / _lanes(sweep, device) * sweep.work / speeds.OPERATIONS_PER_CYCLE
 
 

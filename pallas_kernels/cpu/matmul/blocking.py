@@ -47,7 +47,7 @@ def most(first: Count, second: Count) -> Count:
 
 
 def contraction(problem: Product) -> Contraction:
-    """A convolution of one image keeps its batch axis, and so has the same kernel as that of several."""
+    """The product's contraction. One image keeps its batch axis, and so has the same kernel as several."""
     return contract(problem, bool(problem.form.windows) and min(problem.x.shape[-1], problem.y.shape[-1]) > 1)
 
 
@@ -81,7 +81,7 @@ class Blocking:
 
     @functools.cached_property
     def instruction(self) -> instructions.Instruction:
-        """Where the processor lacks it, the compiler makes do with others."""
+        """The instruction that multiplies. Where the processor lacks it, the compiler uses others."""
         return instructions.taking(self.problem)[self.depth]
 
     @functools.cached_property
@@ -111,7 +111,7 @@ class Blocking:
 
     @functools.cached_property
     def sliding_axis(self) -> str | None:
-        """That along which a partition's rows lie side by side, unless they may lie anywhere in the block.
+        """The axis along which a partition's rows lie side by side, or None if they may lie anywhere.
 
         Their offsets are then static, and in a depthwise convolution they share their loads.
         """
@@ -121,7 +121,7 @@ class Blocking:
     # What is compiled in.
 
     def is_static(self, axis: str) -> bool:
-        """Whether its size is: that of a few channels, and of a window over so few."""
+        """Whether the axis's size is compiled in, as that of a few channels is, and of a window over them."""
         axes = self.contraction
         if is_tap(axis):
             return axes.shares_columns or (
@@ -133,7 +133,7 @@ class Blocking:
 
     @functools.cached_property
     def _pixels(self) -> int:
-        """A matrix's rows count as such."""
+        """The number of pixels in all images. A matrix's rows count as pixels."""
         return self.size(
             [axis for axis in self.contraction.sizes if axis not in _CHANNELS and not is_tap(axis)]
         )
@@ -153,7 +153,7 @@ class Blocking:
 
     @functools.cached_property
     def is_short(self) -> Count:
-        """Whether such a k is also one block, and one run of a sum."""
+        """Whether k is short, and is also one block and one run of a sum."""
         k = self.contraction.k
         return self.has_short_k and (self.count(k) == 1) & (self.volume(k) <= summation.LONG_RUN)
 
@@ -254,7 +254,7 @@ class Blocking:
 
     @functools.cached_property
     def stage_bytes(self) -> Count:
-        """Of both operands' blocks, roughly."""
+        """The bytes of both operands' blocks, roughly."""
         views = self.contraction.lhs, self.contraction.rhs
         return self.accumulator.itemsize * sum(math.prod(self.reaches(view.dims)) for view in views)
 

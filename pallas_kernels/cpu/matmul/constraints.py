@@ -19,14 +19,14 @@ MAX_UNROLLED = 4096
 
 
 def registers(blueprint: Blueprint, dtype: np.dtype, device: Cpu) -> int:
-    """The accumulators, the shorter side of the partition, and one tile of the longer."""
+    """The registers needed: the accumulators, the partition's shorter side, and one tile of the longer."""
     tile, partition = blueprint.tile, blueprint.partition
     per_vector = cdiv((tile.n if tile.n > 1 else tile.k) * dtype.itemsize, device.vector_bytes)
     return (partition.m * partition.n + min(partition.m, partition.n) + 1) * per_vector
 
 
 def most_accumulators(device: Cpu) -> int:
-    """For a search. The operands need one register in four: with fewer LLVM spills, though they would fit."""
+    """The most accumulators that a search tries. LLVM spills unless operands get one register in four."""
     return device.registers * 3 // 4
 
 

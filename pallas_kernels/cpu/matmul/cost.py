@@ -56,7 +56,7 @@ _DECODING = 4  # The operations that turn codes into a vector of values.
 
 
 def cycles(blocking: Blocking, device: Cpu) -> Count:
-    """Partial sums and shared packing each take one more kernel."""
+    """The estimated cycles. Partial sums and shared packing each take one more kernel."""
     kernels = (blocking.splits > 1) + int(blocking.blueprint.shared_packing)
     work, programs = priced(amounts(blocking, device)), blocking.programs * blocking.splits
     return speeds.parallel(work, programs, device.cores) + kernels * speeds.KERNEL_CYCLES
@@ -122,7 +122,7 @@ def multiplying(blocking: Blocking, device: Cpu) -> Amounts:
 
 
 def _left_loads(blocking: Blocking) -> float:
-    """In one step. The rows and the unrolled taps of a depthwise window load each vector once."""
+    """The left operand's loads in one step. A depthwise window's rows and unrolled taps share theirs."""
     axes, partition = blocking.contraction, blocking.blueprint.partition
     if not axes.shares_columns:
         return partition.m
@@ -139,7 +139,7 @@ def _left_loads(blocking: Blocking) -> float:
 
 
 def amounts(blocking: Blocking, device: Cpu) -> Amounts:
-    """Of all programs together."""
+    """How much of each priced thing all the programs do together."""
     axes, blueprint = blocking.contraction, blocking.blueprint
     found = multiplying(blocking, device)
     found["block"] = math.prod(blocking.phases) * blocking.programs * blocking.count(axes.k)
@@ -169,7 +169,7 @@ def amounts(blocking: Blocking, device: Cpu) -> Amounts:
 
 
 def _right_stage(blocking: Blocking) -> Count:
-    """Its bytes."""
+    """The bytes of the right stage."""
     axes = set(blocking.contraction.rhs.axes)
     return math.prod(blocking.blocks[axis] for axis in axes) * blocking.accumulator.itemsize
 

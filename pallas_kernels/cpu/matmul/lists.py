@@ -30,7 +30,7 @@ Carry = TypeVar("Carry")
 
 
 def scratch(tiling: Tiling, schedule: Schedule) -> dict[str, Blocked]:
-    """Rows have their "positions" listed too, if those are more than a number."""
+    """The scratch for the lists. Rows have their "positions" listed too, if m has several axes."""
     left, right = (
         1 if operand.strips else len(operand.dimensions) for operand in (schedule.lhs, schedule.rhs)
     )
@@ -45,7 +45,7 @@ def scratch(tiling: Tiling, schedule: Schedule) -> dict[str, Blocked]:
 
 
 def walk(point: Point, axes: Sequence[str], body: Callable[[Position, Carry], Carry], carry: Carry) -> Carry:
-    """Over a block's positions on some axes."""
+    """Loops over a block's positions on some axes, passing `carry` through `body`."""
 
     def inside(outer: Position, carry: Carry) -> Carry:
         if len(outer) == len(axes):
@@ -64,7 +64,10 @@ def tiles(grid: Grid, point: Point, axis: str) -> Index:
 def list_rows(
     schedule: Schedule, point: Point, lhs: Loader, scratch: Refs
 ) -> tuple[Index, Callable[[Index], Position]]:
-    """Gives their number, and what finds the position of one. The last is repeated to fill a partition."""
+    """Lists where the block's rows start. Gives their number, and a function from a row to its position.
+
+    The last row is repeated to fill a partition.
+    """
     m, positions = schedule.grid.m, scratch.get("positions")
 
     def put(position: Position, number: Int32) -> Int32:
@@ -91,7 +94,7 @@ def list_segments(
     scratch: Refs,
     rows: Callable[[Index], Position] | None = None,
 ) -> None:
-    """Each is a piece of the innermost summed axis. Given a partition's `rows`, it may leave out padding."""
+    """Lists the segments: pieces of the innermost summed axis. Given `rows`, it may leave out padding."""
     *outer, inner = schedule.grid.k
     unit, positions = (
         schedule.grid.axes[inner].unit,

@@ -44,7 +44,7 @@ class Loader(NamedTuple):
 
     @staticmethod
     def of(schedule: Schedule, operand: Operand, source: Source, point: Point) -> "Loader":
-        """`source` is the operand's block, or its stage, which is flat."""
+        """The loader for `source`, which is the operand's block, or its flat stage."""
         if not operand.strips:
             dims = [(point.shift(each) + each.origin, each.terms) for each in operand.dimensions]
             return Loader(schedule, operand, source, dims)
@@ -67,7 +67,7 @@ class Loader(NamedTuple):
         return self.move({axis: count * grid.axes[axis].unit for axis, count in tiles.items()} | words)
 
     def factor(self, element: Index, panel: Index) -> Factor:
-        """For a panel of a batch element."""
+        """The block product's `Factor` for one panel of one batch element."""
         schedule, grid = self.schedule, self.schedule.grid
         lengths = dict.fromkeys((grid.k[-1], PART), schedule.depth) if schedule.depth > 1 else {}
         lengths |= dict.fromkeys((schedule.lane_axis, COLUMN), schedule.partition.lanes)
@@ -107,7 +107,7 @@ def is_new(grid: Grid, operand: Operand, point: Point) -> Condition:
 
 
 class _Edge(NamedTuple):
-    """A block starts at `corner` on a dimension of `size`, and its stride phase at `shift` in the block."""
+    """A block's place on a dimension of `size`: it starts at `corner`, and its stride phase `shift` later."""
 
     corner: Index
     size: Index
@@ -191,7 +191,7 @@ def _pack(
 def _chunk(
     strips: Sequence[Strip], edges: Sequence[_Edge], source: Source, starts: Sequence[Index], dtype: np.dtype
 ) -> jax.Array:
-    """One of each strip, in the order of the stage. It is flat, so that short rows share their vectors."""
+    """Reads one chunk of each strip, in the stage's order. It is flat, so short rows share vectors."""
     chunks = {strip.dim: strip.chunk for strip in strips if strip.chunk > 1}
     piece = lax.convert_element_type(source.read(starts, chunks), dtype)
     shape, piece = tuple(chunks.values()), (piece if list(chunks) == sorted(chunks) else piece.T).ravel()
@@ -203,7 +203,7 @@ def _chunk(
 
 
 def _store(strips: Sequence[Strip], stage: Ref, first: Index, piece: jax.Array) -> None:
-    """As few rows as the strides allow."""
+    """Stores a chunk in the stage from `first` on, in as few rows as the strides allow."""
     chunked, length = [strip for strip in strips if strip.chunk > 1], 1
     while chunked and is_known(chunked[-1].stride, length):
         length *= chunked.pop().chunk

@@ -29,7 +29,7 @@ def name(tiling: Tiling, stage: Stage) -> str:
 
 
 def blocked(scheduler: Scheduler, operand: Operand) -> Blocked:
-    """Each grid point sees its stage."""
+    """The array of packed stages, blocked so that each grid point sees its own."""
     own = [axis for dimension in operand.dimensions for axis, _ in dimension.terms]
     spans = [
         Span.tiled(scheduler.axes[axis].blocks, None, axis)
@@ -40,7 +40,7 @@ def blocked(scheduler: Scheduler, operand: Operand) -> Blocked:
 
 
 def call(name: str, tiling: Tiling) -> Call:
-    """Its grid is the main loop's, less the axes that the right operand lacks."""
+    """The call that packs the right operand. Its grid is the main loop's, less the axes that this lacks."""
     scheduler = Scheduler(tiling)
     operand = scheduler.operand(tiling.rhs)
     given, codes = sources.described(scheduler, tiling.rhs, operand)
@@ -70,7 +70,7 @@ def _kernel(
 
 
 def pack(tiling: Tiling, stage: Stage, values: jax.typing.ArrayLike) -> np.ndarray:
-    """With zeros wherever a stage reaches past the operand."""
+    """Packs a constant into its stages, in NumPy, with zeros wherever a stage reaches past the operand."""
     axes = _outermost_first(tiling, stage.view.axes)
     along = np.indices((*(tiling.counts[axis] for axis in axes), *stage.shape), sparse=True)
     numbers, places = dict(zip(axes, along, strict=False)), along[len(axes) :]
@@ -86,5 +86,5 @@ def pack(tiling: Tiling, stage: Stage, values: jax.typing.ArrayLike) -> np.ndarr
 
 
 def _outermost_first(tiling: Tiling, axes: list[str]) -> list[str]:
-    """The summed axes come last, so that each program reads one stretch of memory."""
+    """The axes with the summed ones last, so that each program reads one stretch of memory."""
     return sorted(axes, key=tiling.contraction.k.__contains__)

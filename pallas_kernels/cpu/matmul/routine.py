@@ -96,7 +96,7 @@ def multiply(plan: Plan, operands: Operands[jax.Array], launcher: Launcher, prob
 
 
 def in_splits(plan: Plan, run: Callable[[Product], Results], launcher: Launcher, problem: Product) -> Results:
-    """With k split, `run` gives a stack of partial sums, and a reduction finishes them."""
+    """Runs the product. With k split, `run` gives a stack of partial sums, and a reduction finishes them."""
     assert plan.blueprint
     if (splits := plan.blueprint.split_k) == 1:
         return run(problem)

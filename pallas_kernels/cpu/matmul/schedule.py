@@ -38,12 +38,12 @@ Position = Mapping[str, Index]  # Within the block, by axis.
 
 
 def index(origin: Index, terms: Iterable[tuple[str, Index]], position: Position) -> Index:
-    """An axis that the position lacks is at 0."""
+    """`origin + sum(position[axis] * factor)`. An axis that the position lacks is at 0."""
     return sum((position[axis] * factor for axis, factor in terms if axis in position), origin)
 
 
 class Axis(NamedTuple):
-    """So many `blocks` cover its `size`. A tile has `unit` elements of it."""
+    """An axis of `size`, covered by `blocks` blocks of `block` elements. A tile has `unit` elements."""
 
     size: Index
     block: Index
@@ -130,13 +130,13 @@ class Grid(NamedTuple):
         return Point(at, extents | taps, phase.shifts, steps, has_terms)
 
     def parallel_axes(self, view: Iterable[str]) -> tuple[int, ...]:
-        """The numbers of those along which an operand with these axes has other blocks."""
+        """The numbers of the parallel grid axes along which an operand with these axes changes its block."""
         names = *self.batch, self.n, *self.m, self.n
         return 0, *(i for i, name in enumerate(names, 1) if name in view)
 
 
 class Dimension(NamedTuple):
-    """A position lies at `origin + terms` in the block, and further by its stride phase's `shift`."""
+    """An array's dimension. A position is at `origin + terms` in the block, plus its phase's `shift`."""
 
     span: Span
     terms: Terms
@@ -161,7 +161,7 @@ class Strip(NamedTuple):
     stride: Index
 
     def needed(self, grid: Grid, extents: Mapping[str, Index]) -> Index:
-        """How much of it a block of these extents uses."""
+        """How much of the strip a block of these extents uses."""
         (axis, factor), *others = self.terms
         if axis in (PANEL, WORD):
             return steps(extents[grid.n if axis == PANEL else grid.k[-1]], self.step)
@@ -208,7 +208,7 @@ class Ending(NamedTuple):
 
 
 class Schedule(NamedTuple):
-    """The main loop's.
+    """All that the main loop's kernel knows of a tiling.
 
     Attributes:
       lane_axis, depth: the axis along a tile's lanes, and the products that one instruction adds to each.
@@ -274,11 +274,11 @@ class Scheduler:
         self.grid = Grid(self.axes, axes.batch, axes.m, axes.n, axes.k, phases, steps, split)
 
     def on(self, axes: Iterable[str], size: int) -> Index:
-        """A size that follows from those of some axes."""
+        """`size` as a static int if all these axes are static, and else as a `Dynamic`."""
         return size if all(map(self.tiling.is_static, axes)) else Dynamic(size)
 
     def shape(self, view: View | None = None) -> tuple[Index, ...]:
-        """Of the grid, or of its part along which an operand has other blocks."""
+        """The shape of the grid, or of its part along which `view` changes its block."""
         tiling, grid = self.tiling, self.grid
 
         def counts(*axes: str) -> list[Index]:
@@ -367,7 +367,7 @@ class Scheduler:
         )
 
     def _dimension(self, stage: Stage, i: int) -> Dimension:
-        """Blocks begin at any element, since neighbouring patches overlap."""
+        """Dimension `i` of an operand. Blocks begin at any element, since neighbouring patches overlap."""
         tiling, dim = self.tiling, stage.dims[i]
         own, first = [axis for axis, _ in dim.terms], dim.reach(tiling.blocks)[0]
         length = self.on(own, stage.length(i))
@@ -397,7 +397,7 @@ class Scheduler:
         return any(dim.leaves({axis: round_up(size, tiling.granule(axis)) for axis, size in sizes.items()}))
 
     def results(self, view: View) -> tuple[Dimension, ...]:
-        """For a result or the bias, whose dimensions have at most one axis each."""
+        """The dimensions of a result or of the bias, which have at most one axis each."""
 
         def span(dim: Dim) -> Span:
             if not dim.terms:

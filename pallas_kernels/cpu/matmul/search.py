@@ -49,7 +49,7 @@ def best(problem: Product, device: Cpu) -> Blueprint:
 
 
 def ranked(problem: Product, device: Cpu, tiles: int, blocks: int) -> list[Blueprint]:
-    """So many blocks for each packing of so many register tiles of each kind, the most promising first."""
+    """Blueprints, best first: `blocks` for each packing of `tiles` register tiles of each kind."""
     device = dataclasses.replace(device, cores=speeds.workers(problem, device))
     found: list[tuple[float, Blueprint]] = []
 
@@ -84,7 +84,7 @@ def _doubted(cycles: float, is_unusual: bool) -> float:
 
 
 def varied(problem: Product, device: Cpu) -> list[Blueprint]:
-    """For measuring. Near neighbours differ little, so each repeat of a choice ranks lower."""
+    """Varied blueprints to time. Near neighbours differ little, so each repeat of a choice ranks lower."""
     remaining, chosen = ranked(problem, device, _TUNED_TILES, _TUNED_BLOCKS), []
     seen: collections.Counter[object] = collections.Counter()
 
@@ -117,7 +117,7 @@ def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:
         return min(lanes, 1 << (axes.sizes[axis] - 1).bit_length())
 
     def narrowed(axis: str) -> int:
-        """The same, but only for a size that is compiled in."""
+        """`covering` for an axis whose size is compiled in, and else the widest vector."""
         return covering(axis) if is_static(axis) else lanes
 
     def kind(tile: Size, across_groups: bool = False) -> Blueprint:
@@ -136,7 +136,7 @@ def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:
 
 
 def _partitions(problem: Product, kind: Blueprint, device: Cpu) -> list[Blueprint]:
-    """For a few widths, the tallest that fits the registers and one that divides m. The usual is first."""
+    """Partitions of a few widths: the tallest that fits, and one that divides m. The usual one is first."""
     blocking, axes = Blocking(problem, kind), contraction(problem)
     # Overlapping windows share left vectors between taps, which then take two registers in five.
     sums = device.registers * 3 // 5 if axes.shares_columns else constraints.most_accumulators(device)
@@ -165,7 +165,7 @@ def _rows_worth(height: int, width: int) -> float:
 
 
 def _packings(blocking: Blocking, device: Cpu) -> Iterator[Blueprint]:
-    """With both operands packed, and then with a thin product's in place, or with the weights packed once."""
+    """The packings to try: both operands packed, a thin product's in place, or the weights packed once."""
     axes, problem, blueprint = blocking.contraction, blocking.problem, blocking.blueprint
 
     def orders(view: View, others: Sequence[str], thin: int) -> list[Order | None]:
@@ -214,13 +214,13 @@ def _best_blocks(base: Blocking, device: Cpu, count: int) -> Iterator[tuple[floa
 
 
 def _scratch(blocking: Blocking) -> Count:
-    """Its bytes, roughly."""
+    """The bytes of a thread's scratch, roughly."""
     sums = math.prod(blocking.blocks[axis] for axis in blocking.contraction.out.axes)
     return blocking.stage_bytes + sums * blocking.accumulator.itemsize * (blocking.steps > 1)
 
 
 def _blocked(base: Blocking, m: Count, n: Count, k: Count) -> Blocking:
-    """With a stage near these block sizes, evened out so that the last block is not much shorter."""
+    """`base` with a stage near these block sizes, evened out so that the last is not much shorter."""
     axes, blueprint = base.contraction, base.blueprint
 
     def stage(side: Sequence[str], wanted: Count, unit: int) -> Count:

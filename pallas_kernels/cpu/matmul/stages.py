@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
     @staticmethod
     def over(dim: int, terms: Terms, blocks: Mapping[str, int]) -> "Run":
-        """All that `terms` reach within a block."""
+        """The run that covers all that `terms` reach within a block."""
         if len(terms) == 1 and terms[0][1] == 1:
             return Run(dim, 1, blocks[terms[0][0]], terms)
         step = math.gcd(*(factor for _, factor in terms))
@@ -66,7 +66,7 @@ class Stage:
 
     @staticmethod
     def packed(view: View, runs: list[Run], dtype: np.dtype, lanes: int, chunk: int) -> "Stage":
-        """Packing moves whole vectors, or transposes squares if the operand has another minor run.
+        """A packed stage. Packing moves whole vectors, or transposes squares if the minor runs differ.
 
         It copies the last run `chunk` elements at a time.
         """
@@ -84,7 +84,7 @@ class Stage:
         return Stage(view, tuple(runs), dtype, _staggered(runs, dtype))
 
     def with_pitch(self, longest: int) -> "Stage":
-        """With room for rows of so many elements."""
+        """The same stage with room for rows of `longest` elements, whatever its own rows' length."""
         *others, last = self.runs
         shape = _staggered([*others, last._replace(extent=longest)], self.dtype)
         return dataclasses.replace(self, shape=shape, has_pitch=True)
@@ -123,7 +123,7 @@ class Stage:
 
 
 def split(runs: Sequence[Run], axis: str, outer: str, inner: str, width: int) -> list[Run]:
-    """With the run along `axis` as `outer * width + inner`."""
+    """The runs, with the one along `axis` split in two, as `outer * width + inner`."""
     (whole,) = (run for run in runs if run.terms == ((axis, 1),))
     pieces = (
         Run(whole.dim, width, whole.extent // width, ((outer, 1),)),

@@ -93,7 +93,7 @@ class Tiling(Blocking):
 
     @functools.cached_property
     def sums(self) -> int:
-        """How many are held: those of one strip, or of the whole block if they are carried along k."""
+        """The number of sums held: those of one strip, or of the whole block if they are carried along k."""
         lanes, partition = 1 if self.lane_axis in self.contraction.k else self.lanes, self.blueprint.partition
         return (
             partition.m * partition.n * lanes * (math.prod(self.partitions) if self.steps > 1 else self.strip)
@@ -101,7 +101,7 @@ class Tiling(Blocking):
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
-        """The packed stages and the sums. Their totals are left out, since they are seldom touched."""
+        """The bytes of the packed stages and the sums. Their totals are seldom touched, so left out."""
         stages = sum(
             math.prod(stage.shape) * stage.dtype.itemsize for stage in (self.lhs, self.rhs) if stage.is_packed
         )
@@ -109,12 +109,12 @@ class Tiling(Blocking):
 
     @functools.cached_property
     def lhs(self) -> Stage:
-        """A patch of the operand, with its padding, in which windows overlap as they do in the operand."""
+        """The left stage: a padded patch of the operand, in which windows overlap as they do there."""
         axes, order = self.contraction, self.blueprint.lhs_order
         inner = {"row_major": axes.k[-1:], "column_major": axes.m[-1:]}.get(order or "", ())
 
         def nesting(run: Run) -> tuple[bool, ...]:
-            """Each batch element has a patch of its own, unless it is too narrow to be packed alone."""
+            """Sorts the runs. Each batch element has its own patch, unless too narrow to be packed alone."""
             own = [axis for axis, _ in run.terms]
             is_inside = own[0] not in axes.batch or axes.lhs.dims[-1].size < self.lanes
             return any(self.unit(axis) > 1 for axis in own), any(axis in inner for axis in own), is_inside
@@ -139,7 +139,7 @@ class Tiling(Blocking):
 
     @functools.cached_property
     def rhs(self) -> Stage:
-        """Panels, each read from end to end by one partition. Row-major order interleaves them.
+        """The right stage: panels, each read end to end by one partition. Row-major interleaves them.
 
         Where windows slide along n, as in a signal of one channel, it is a patch like the left stage.
         """
@@ -172,7 +172,7 @@ class Tiling(Blocking):
 
     @functools.cached_property
     def fetched_early(self) -> list[Stage]:
-        """Those whose next block is prefetched: it is another, and has no gaps that go unread."""
+        """The stages whose next block is prefetched: it is another, and has no gaps that go unread."""
 
         def is_worth_it(stage: Stage) -> bool:
             is_dense = 2 * stage.size > stage.span or self.comes_packed(stage)
@@ -186,7 +186,7 @@ class Tiling(Blocking):
 
     @functools.cached_property
     def _lines_per_partition(self) -> int:
-        """Those that are queued: of the next blocks of the operands, and of the results."""
+        """The cache lines that each partition prefetches: of the operands' next blocks, and the results."""
         lines = sum(map(self.lines, self.fetched_early))
         if not self.is_short:
             epilogue, block = (
@@ -260,7 +260,7 @@ class Tiling(Blocking):
 
     @property
     def period(self) -> int:
-        """So many blocks along k add no more than a short run of products to each sum."""
+        """The number of blocks along k that add no more than a short run of products to each sum."""
         return max(summation.SHORT_RUN // self.runs, 1)
 
     def comes_packed(self, stage: Stage) -> bool:
@@ -271,7 +271,10 @@ class Tiling(Blocking):
         return stage is self.rhs and self.blueprint.shared_packing and not self.is_prepacked(stage)
 
     def is_prepacked(self, stage: Stage) -> bool:
-        """A constant is, unless its stages would be larger: for their dtype, or since windows overlap."""
+        """Whether it is a constant that is packed while compiling.
+
+        One is not if its stages would be larger: for their dtype, or since windows overlap.
+        """
         return (
             stage.view.name in self.problem.constants
             and stage.is_packed
@@ -280,7 +283,7 @@ class Tiling(Blocking):
         )
 
     def _runs(self, view: View) -> list[Run]:
-        """One run for a dimension whose windows overlap, else one for each of its axes."""
+        """A stage's runs: one for a dimension whose windows overlap, else one for each of its axes."""
         runs = []
         for i, dim in enumerate(view.dims):
             apart = [Run.over(i, (term,), self.blocks) for term in dim.terms]

@@ -66,6 +66,6 @@ class Writer(NamedTuple):
         )
 
     def _transposed(self, dimensions: Sequence[Dimension], values: jax.Array) -> jax.Array:
-        """If the array has the groups before the columns."""
+        """Transposes the values if the array has the groups before the columns."""
         order = [dimension.axis for dimension in dimensions if dimension.axis in self._lengths]
         return values.T if len(order) == 2 and order != list(self._lengths) else values

@@ -26,7 +26,7 @@ _WIDEST_PARTITION = 32
 
 @dataclasses.dataclass(frozen=True)
 class Blocks:
-    """In the blueprint, m counts the result's rows and n the channels."""
+    """A pool cut into blocks. In the blueprint, m counts the result's rows and n the channels."""
 
     problem: Pool
     blueprint: Blueprint
@@ -71,7 +71,7 @@ class Blocks:
 
     @functools.cached_property
     def spans(self) -> tuple[Span, ...]:
-        """Of the result."""
+        """The spans of the result."""
         problem, block = self.problem, self.blueprint.block
         rows, *inner = map(Dynamic, problem.positions)
         width = self.blueprint.tile.n * self.blueprint.partition.n
@@ -85,7 +85,7 @@ class Blocks:
 
     @functools.cached_property
     def source_spans(self) -> tuple[Span, ...]:
-        """Neighbouring blocks overlap as windows do."""
+        """The spans of the source. Neighbouring blocks overlap as windows do."""
         rows, *inner = map(Dynamic, self.problem.source.shape[len(self.problem.batch_shape) : -1])
         reach = Span(rows, Dynamic(self.source_rows), (("source_row", 1),))
         return self.spans[0], reach, *map(Span.whole, inner), self.spans[-1]
@@ -98,7 +98,7 @@ class Blocks:
         return Gathering(problem.kind, problem.source.dtype, problem.keeps_taps, as_lax, *sizes)
 
     def kernel(self, body: Partial, device: Cpu) -> Kernel:
-        """A forward pass has its taps by position, and an adjoint gathers them."""
+        """The kernel round `body`. A forward pass has its taps by position, and an adjoint gathers them."""
         problem, (offset, advance, length) = self.problem, self._source_rows
         inputs = {
             name: Blocked(
@@ -117,7 +117,7 @@ class Blocks:
 
     @functools.cached_property
     def _source_rows(self) -> tuple[int, int, int]:
-        """Block `i` of the result reads within `length` rows from `offset + i * advance`."""
+        """`(offset, advance, length)`: block `i` reads within `length` rows from `offset + i * advance`."""
         window, height = self.problem.windows[0], self.blueprint.block.m
         blocks = np.arange(self.grid[1], dtype=np.int64)
         reads = window.outputs_of if self.problem.is_adjoint else window.inputs_of
@@ -153,7 +153,7 @@ class Gathering(NamedTuple):
 
 
 def _locate(offset: Index, advance: Index, spare: Index, ids: Sequence[Traced]) -> Coordinates:
-    """The source's blocks at the edges are moved inside the array."""
+    """A grid point's coordinates. The source's blocks at the edges are moved inside the array."""
     image, row, channel = ids
     return {
         "image": image,

@@ -61,7 +61,7 @@ Place = Sequence[Index]  # Along each spatial axis of the array.
 
 
 def accepts(problem: Pool, blueprint: Blueprint | None, device: Cpu) -> bool:
-    """Every window must hold an input, so that it has a pivot."""
+    """Whether scans can run the pool. Every window must hold an input, so that it has a pivot."""
     first, *inner = problem.windows
     return (
         problem.kind != "max_pick"
@@ -94,7 +94,7 @@ class _Layout:
 
     @property
     def fields(self) -> dict[str, np.dtype]:
-        """Those of an element."""
+        """The name and dtype of each field of an element."""
         dtype = dtypes.accumulator(self.problem.source.dtype)
         fields = {"result": dtype, "taps": dtypes.INT32} if self.has_taps else {"result": dtype}
         return fields | {"selected": dtype} if self.selects_as_lax else fields
@@ -117,7 +117,7 @@ class _Layout:
 
     @property
     def scratch_bytes(self) -> int:
-        """The shares of one group, and the block after each axis but the last."""
+        """The bytes for the shares of one group, and for the block after each axis but the last."""
         places = max(map(self.group, self.order)) + sum(
             math.prod(self.shape(i)) for i in range(1, len(self.order))
         )
@@ -125,7 +125,7 @@ class _Layout:
 
     @property
     def cycles(self) -> float:
-        """Each element is absorbed by two scans."""
+        """The estimated cycles of all programs. Each element is absorbed by two scans."""
         per_vector = sum(
             2 * _PER_ELEMENT * math.prod(self.shape(scanned))
             + (_PER_POSITION + _PER_GROUP / self.group(axis)) * math.prod(self.shape(scanned + 1))
@@ -136,7 +136,7 @@ class _Layout:
 
 
 def plan(problem: Pool, blueprint: Blueprint | None, device: Cpu) -> Plan:
-    """A block is one partition of channels, and as many rows as fit L2 and leave each core some programs."""
+    """Plans blocks of one partition of channels, and as many rows as fit L2 and keep each core busy."""
     tile = min(problem.channels, device.lanes(dtypes.accumulator(problem.source.dtype)))
     vectors = cdiv(problem.channels, tile)
     partition = cdiv(vectors, cdiv(vectors, device.registers // 4))
@@ -234,7 +234,7 @@ class _Block:
         )
 
     def _group(self, scanned: int, place: Place, count: Index) -> None:
-        """The two scans, for `count` positions from `place` on."""
+        """Runs the two scans for `count` positions from `place` on."""
         axis, is_adjoint = self.layout.order[scanned], self.problem.is_adjoint
         sliding, first = self.axes[axis], place[axis]
         bounds = functools.partial(_bounds, sliding, is_adjoint)

@@ -20,7 +20,7 @@ _NO_TAP = np.int32(-(2**30))
 
 
 class Scan(Protocol):
-    """One of the two that start from a group's pivot, and run backwards and forwards."""
+    """A scan from a group's pivot. Each group runs one backwards and one forwards."""
 
     def start(self, pivot: Callable[[], Results]) -> Results:
         """The first state, given what reads the element at the pivot."""
@@ -31,11 +31,11 @@ class Scan(Protocol):
         """This scan's share of the position whose taps begin at `first_tap`, and the state that is left."""
 
     def merge(self, earlier: Results, later: Results) -> Results:
-        """The two shares of a position."""
+        """Combines the two shares of a position."""
 
 
 def larger(earlier: Results, later: Results) -> Results:
-    """The first maximum wins a tie, and the last NaN beats all."""
+    """The larger of two elements. The first maximum wins a tie, and the last NaN beats all."""
     value = later["result"]
     if "selected" in earlier:
         is_nan = value != value
@@ -53,7 +53,7 @@ def larger(earlier: Results, later: Results) -> Results:
 
 
 def as_candidate(element: Results) -> Results:
-    """For a pool that `selects_as_lax`, where whatever follows a NaN takes its place.
+    """Recasts an element for a pool that `selects_as_lax`, where whatever follows a NaN takes its place.
 
     So a NaN stands for the lowest value at the next tap, under "selected". "result" only remembers the NaN.
     """
@@ -73,7 +73,7 @@ def as_winner(candidate: Results, window_size: Index) -> Results:
 
 
 class Maximum:
-    """The pivot lies in every window of its group, and counting it twice changes no maximum."""
+    """The scan of a max pool. The pivot is in every window of its group, and may safely count twice."""
 
     def start(self, pivot: Callable[[], Results]) -> Results:
         return pivot()
@@ -90,7 +90,7 @@ class Maximum:
 
 @dataclasses.dataclass(frozen=True)
 class Sum:
-    """Nothing is ever subtracted, so a NaN or a huge value stays in its own windows."""
+    """The scan of a sum. Nothing is ever subtracted, so a NaN or a huge value stays in its own windows."""
 
     width: int
     dtype: np.dtype

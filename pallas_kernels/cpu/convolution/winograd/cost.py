@@ -32,7 +32,7 @@ _PROGRAMS_PER_CORE = 2  # That a split of k aims for. Each partial sum is brough
 
 
 def cycles(layout: Layout, device: Cpu) -> float:
-    """The estimated time. Partial sums take one more kernel."""
+    """The estimated cycles. Partial sums take one more kernel."""
     found = amounts(layout, device)
     work = sum(price * found.pop(name) for name, price in PRICES.items()) + priced(found)
     return speeds.parallel(work, layout.programs, device.cores) + speeds.KERNEL_CYCLES * (
@@ -104,7 +104,7 @@ def _bases(problem: Product, device: Cpu) -> Iterator[Blueprint]:
 
 
 def _blocked(problem: Product, base: Blueprint, tiles: int, columns: int, depth: int) -> Layout:
-    """With blocks near these sizes, evened out."""
+    """The layout of `base` with blocks near these sizes, evened out."""
     layout, unit = Layout(problem, base), base.block
 
     def evened(size: int, wanted: int) -> int:
@@ -119,7 +119,7 @@ def _blocked(problem: Product, base: Blueprint, tiles: int, columns: int, depth:
 
 
 def _split(layout: Layout, device: Cpu) -> list[Layout]:
-    """A weight gradient is split for the cores' sake, and so that no sum runs through too many blocks."""
+    """The splits of k to try. A weight gradient is split to fill the cores, and to keep its sums short."""
     if not layout.sums_tiles:
         return [layout]
     boxes = math.prod(layout.boxes)

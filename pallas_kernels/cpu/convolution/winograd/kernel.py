@@ -73,7 +73,7 @@ class _Schedule(NamedTuple):
 
 
 def call(name: str, layout: Layout) -> Call:
-    """With k split, each output is a stack of partial results."""
+    """The kernel's call for a layout. With k split, each output is a stack of partial results."""
     problem, blueprint, side = layout.problem, layout.blueprint, layout.side
     (*_, all_depth), (*sizes, all_columns) = layout.shape(layout.patched), layout.shape(layout.tiled)
     tiles = list(map(Span.tiled, map(Dynamic, layout.tiles), map(Dynamic, layout.box), _BOX))
@@ -85,7 +85,7 @@ def call(name: str, layout: Layout) -> Call:
         return depth._replace(length=Dynamic(round_up(layout.depth, chunk)), overhangs=is_ragged)
 
     def images(slot: Slot, reach: int, lows: Sequence[int], channels: Span) -> tuple[str, tuple[Span, ...]]:
-        """Each tile reads `reach` positions."""
+        """The name and spans of an image operand, of which each tile reads `reach` positions."""
         spatial = [
             Span(
                 Dynamic(size),
@@ -162,7 +162,7 @@ def call(name: str, layout: Layout) -> Call:
 
 
 def _locate(summed: Sequence[Index] | None, boxes: Index, steps: Index, ids: Sequence[Traced]) -> Coordinates:
-    """A weight gradient's programs walk the boxes, which lie in an array of the shape `summed`."""
+    """A grid point's coordinates. A weight gradient's programs walk boxes, in an array of shape `summed`."""
     *along_m, n, step = ids
     if summed is None:
         return {**dict(zip(_BOX, along_m, strict=True)), "depth": step, "n": n, "step": step}
@@ -193,7 +193,7 @@ class _Block:
         self.panel_width = layout.partition.row_length
 
     def _place(self, buffer: str, *places: Index) -> Index:
-        """In a flat buffer."""
+        """The offset of an element in a flat buffer."""
         return sum(
             place * stride for place, stride in zip(places, [*self.layout.strides[buffer], 1], strict=True)
         )
@@ -239,7 +239,7 @@ class _Block:
     def _pixels(
         self, slot: str, spans: Sequence[Span], tile: Tile, channel: Index, i: Index, j: Index
     ) -> jax.Array:
-        """With zeros for padding."""
+        """Reads some channels of pixel `(i, j)` of a tile, with zeros for padding."""
         layout, (image, *along) = self.layout, tile
         places = [number * layout.side + move for number, move in zip(along, (i, j), strict=True)]
         values = self.inputs[slot][indexer(image, *places, span(channel, layout.width))].astype(self.dtype)
@@ -250,7 +250,10 @@ class _Block:
         return lax.select(functools.reduce(lax.bitwise_and, inside), values, lax.full_like(values, 0))
 
     def _windows(self, first: Index) -> None:
-        """An input gradient has k as the weights' minor axis, so it first turns a few k of all nine taps."""
+        """Takes a panel's weights to the points, in the right stage.
+
+        An input gradient has k as the weights' minor axis, so it first transposes a few k of all nine taps.
+        """
         layout, weights, lanes = self.layout, self.inputs["w"], self.layout.partition.lanes
 
         def as_they_lie(k: Index, column: Index) -> None:
@@ -390,7 +393,7 @@ class _Block:
         read: Callable[[Index, Index], jax.Array],
         write: Callable[[Index, Line], None],
     ) -> None:
-        """Down each column of a square, and then along each row. A whole square would spill the registers."""
+        """Transforms a square's columns, and then its rows. All of it at once would spill the registers."""
         square = self.scratch["square"]
 
         def column(j: Index) -> None:
@@ -401,7 +404,7 @@ class _Block:
         loops.each(after, lambda i: write(i, transform([square[indexer(i, j)] for j in range(before)])))
 
     def _each_tile(self, body: Callable[[Index, Tile], None]) -> None:
-        """The tiles inside the arrays are numbered without gaps."""
+        """Calls `body(number, tile)` for each tile inside the arrays. They are numbered without gaps."""
         images, rows, columns = self.box
 
         def along_row(image: Index, row: Index) -> None:

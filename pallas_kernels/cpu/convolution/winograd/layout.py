@@ -35,7 +35,7 @@ class Layout:
 
     @property
     def patched(self) -> Slot:
-        """An input gradient convolves y with the window reversed, so x and y exchange their parts."""
+        """The array read in patches: x, or for an input gradient y, which meets the reversed window."""
         return "y" if self.problem.slot == "x" else "x"
 
     @property
@@ -103,12 +103,12 @@ class Layout:
 
     @property
     def rows(self) -> int:
-        """Those of the left stage, in whole partitions."""
+        """The rows of the left stage, rounded up to whole partitions."""
         return round_up(self.depth if self.sums_tiles else math.prod(self.box), self.blueprint.partition.m)
 
     @property
     def terms(self) -> int:
-        """Along k, in one block."""
+        """The length of one block along k."""
         return math.prod(self.box) if self.sums_tiles else self.depth
 
     @property
@@ -117,7 +117,7 @@ class Layout:
 
     @property
     def grid(self) -> tuple[int, ...]:
-        """The last axis is sequential."""
+        """The kernel's grid: m, n, and then the steps along k, which are sequential."""
         along_m = (self.blueprint.split_k, self.depths) if self.sums_tiles else self.boxes
         return *along_m, cdiv(self.shape(self.tiled)[-1], self.columns), self.steps
 
@@ -127,7 +127,7 @@ class Layout:
 
     @property
     def bounds_checks(self) -> tuple[str, ...]:
-        """Padding is always looked for."""
+        """The axes that are checked: both spatial ones always, and others that the blocks do not divide."""
         sizes = {
             "batch": (self.tiles[0], self.box[0]),
             "in" if self.patched == "x" else "out": (self.shape(self.patched)[-1], self.depth),
@@ -143,11 +143,8 @@ class Layout:
         depth += self.width * (depth // self.width % 2 == 0)  # An odd stride spreads the rows over L1's sets.
         shapes = {
             "lhs": (points, self.terms if self.sums_tiles else self.rows, depth),
-            "rhs": (
-                points,
-                self.terms + 1,
-                self.panel_width,
-            ),  # One more keeps the points in other cache sets.
+            # One more row keeps the points in other cache sets.
+            "rhs": (points, self.terms + 1, self.panel_width),
             "sums": (self.panels if self.steps > 1 else 1, points, self.rows + 1, self.panel_width),
             "square": (square, square, self.width),
         }

@@ -52,7 +52,10 @@ class Transforms(NamedTuple):
 
 @functools.cache
 def transforms(m: int) -> Transforms:
-    """A patch's row is the polynomial that vanishes at the other points. The window's scales it to 1."""
+    """The transforms for a tile of `m` outputs a side.
+
+    A patch's row is the polynomial that vanishes at the other points. The window's scales it to 1.
+    """
     points = np.array([0, *(sign * point for point in PAIRS[m] for sign in (1, -1))], float)
     vanishing = [np.poly(np.delete(points, i)) for i in range(len(points))]
     patch = [*(np.append(polynomial[::-1], 0) for polynomial in vanishing), np.poly(points)[::-1]]
@@ -66,12 +69,12 @@ def transforms(m: int) -> Transforms:
 
 
 def _tidy(matrix: np.ndarray) -> np.ndarray:
-    """Without the rounding errors round 0 and 1, which would cost a multiplication each."""
+    """Removes the rounding errors round 0 and 1, which would cost a multiplication each."""
     return np.where(np.isclose(matrix, matrix.round(), rtol=0, atol=1e-12), matrix.round(), matrix)
 
 
 def _combined(factors: Sequence[float], terms: Sequence[jax.Array]) -> jax.Array:
-    """Terms with a factor of 1 come first, so that each other one is a single multiply-add."""
+    """The sum of `factor * term`. Factors of 1 come first, so that each other is one multiply-add."""
     pairs = sorted(zip(factors, terms, strict=True), key=lambda pair: pair[0] != 1)
     scaled = [
         term if factor == 1 else lax.mul(term, np.array(factor, term.dtype))

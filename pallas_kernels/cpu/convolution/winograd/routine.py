@@ -54,7 +54,7 @@ def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:
 
 
 def candidates(problem: Product, device: Cpu) -> list[Blueprint]:
-    """Those of the one kernel wherever it can run, even if an earlier winner goes through memory."""
+    """The blueprints to time: the one kernel's if it can run, even if an earlier winner was `apart`."""
     return (
         ranked(problem, device)[:_SHORTLIST]
         if _has_one_window(problem)
@@ -76,7 +76,7 @@ def launch(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher
 
 
 def _layout(problem: Product, forced: Blueprint | None, device: Cpu) -> tuple[Layout | None, Origin]:
-    """That of the forced, the tuned or the inferred blueprint, if the one kernel can run it."""
+    """The layout of the forced, tuned or inferred blueprint, if the one kernel runs it, and its origin."""
     if not _has_one_window(problem):
         return None, "inferred"
     if not (blueprint := forced or tuning.lookup(problem, device)):
@@ -102,7 +102,7 @@ def _has_one_window(problem: Product) -> bool:
 
 
 def _is_honoured(layout: Layout, device: Cpu) -> bool:
-    """A block must hold all the points, and ask for nothing but its sizes."""
+    """Whether the one kernel can run the blueprint, which must hold all the points and set only sizes."""
     blueprint, splits = layout.blueprint, layout.blueprint.split_k
     plain = Blueprint(
         Size(1, device.lanes(layout.problem.accumulator), 1), blueprint.partition, blueprint.stage
