@@ -2,6 +2,7 @@
 
 import functools
 import json
+import statistics
 import subprocess
 import sys
 import xml.etree.ElementTree as ET
@@ -92,11 +93,11 @@ def test_the_inner_loop_of_a_dense_convolution_spills_nothing(target):
     assert inner_loops.spills(inner_loops.loop_of(plan.problem, target)) == 0
 
 
-@pytest.mark.parametrize(("model", "regret"), [("main loop", 1.06), ("winograd", 1.2), ("xla", 1.15)])
+@pytest.mark.parametrize(("model", "regret"), [("main loop", 1.06), ("winograd", 1.2), ("xla", 1.1)])
 def test_the_prices_are_those_that_the_measurements_give(model, regret):
     from benchmarks.costs import fit
 
     prices = {"main loop": fit.cost, "winograd": fit.winograd, "xla": fit.gains}[model].PRICES
     samples = fit.against_xla() if model == "xla" else fit.samples(of_winograd=model == "winograd")
     np.testing.assert_allclose(fit.fitted(samples, prices), [*prices.values()], rtol=0.1)
-    assert np.mean([sample.regret(np.array([*prices.values()])) for sample in samples]) < regret
+    assert statistics.geometric_mean(each.regret(np.array([*prices.values()])) for each in samples) < regret

@@ -1,4 +1,4 @@
-"""Finds the prices in `cpu/matmul/cost.py`, Winograd's `cost.py` and `programs/gains.py`, from the files here.
+"""Finds each table of `PRICES` from this folder's files: the main loop's, Winograd's and XLA's.
 
 python -m benchmarks.costs.fit
 

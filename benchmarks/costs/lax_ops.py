@@ -41,14 +41,13 @@ class Op(NamedTuple):
     dtype: str = "float32"
     gradient: int | None = None
 
-    def __call__(self, *operands: jax.Array) -> jax.Array:
+    def apply(self, *operands: jax.Array) -> jax.Array:
         if self.kind == "dot":
             return jnp.einsum(*self.options, *operands)
         if self.kind == "pool":
-            name, *window = self.options
-            return lax.reduce_window(
-                *operands, *{"max": (-np.inf, lax.max), "sum": (0.0, lax.add)}[name], *window
-            )
+            name, window, strides, padding = self.options
+            initial, combine = (-np.inf, lax.max) if name == "max" else (0.0, lax.add)
+            return lax.reduce_window(operands[0], initial, combine, window, strides, padding)
         layout, stride, padding, groups = self.options
         numbers = layout, "HWIO" if layout == "NHWC" else "OIHW", layout
         x, w = operands
@@ -58,10 +57,10 @@ class Op(NamedTuple):
         """The one primitive that does the work."""
 
         def gradient(*operands: jax.Array) -> jax.Array:
-            return jax.grad(lambda *operands: self(*operands).sum(), self.gradient or 0)(*operands)
+            return jax.grad(lambda *operands: self.apply(*operands).sum(), self.gradient or 0)(*operands)
 
         types = [jax.ShapeDtypeStruct(shape, self.dtype) for shape in self.shapes]
-        equations = jaxprs.walk(jax.make_jaxpr(self if self.gradient is None else gradient)(*types))
+        equations = jaxprs.walk(jax.make_jaxpr(self.apply if self.gradient is None else gradient)(*types))
         return [equation for equation in equations if equation.primitive in lax_rules.RULES][-1]
 
 
@@ -76,8 +75,8 @@ def _dot(rng: random.Random) -> Op:
     sizes = {"b": _size(rng, 4096), **{axis: _size(rng, 8192) for axis in "mnk"}}
     batch = rng.choice([None] * 6 + [0] * 3 + [1, 2])
     sides = [list(rng.choice([own, own, own[::-1]])) for own in ("mk", "kn")]
-    for side in sides if batch is not None else ():
-        side.insert(batch, "b")
+    if batch is not None:
+        sides = [[*side[:batch], "b", *side[batch:]] for side in sides]
     subscripts = ",".join(map("".join, sides)) + "->" + "b" * (batch is not None) + "mn"
     shapes = [[sizes[axis] for axis in side] for side in sides]
     return Op("dot", [subscripts], shapes, rng.choice(["float32"] * 3 + ["bfloat16"]))
@@ -112,7 +111,7 @@ def _is_in_bounds(op: Op) -> bool:
     x, *others = op.shapes
     if max(map(math.prod, op.shapes)) > _MOST_ELEMENTS:
         return False
-    result = jax.eval_shape(op, *(jax.ShapeDtypeStruct(shape, op.dtype) for shape in op.shapes))
+    result = jax.eval_shape(op.apply, *(jax.ShapeDtypeStruct(shape, op.dtype) for shape in op.shapes))
     if op.kind == "dot":
         terms = x[op.options[0].index("k")]
     elif op.kind == "conv":  # XLA takes long over groups.

@@ -29,17 +29,17 @@ Amounts = collections.Counter[str]
 
 # In cycles.
 PRICES = {
-    "element in a loop": 0.43,  # Of an operand or of the result.
-    "element widened": 1.0,  # From a half type.
-    "element transposed": 1.6,
+    "element in a loop": 0.42,  # Of an operand or of the result.
+    "element widened": 0.97,  # From a half type.
+    "element transposed": 1.3,
     "library call": 13000.0,
-    "matrix": 620.0,  # Of a batch.
-    "element packed": 0.46,  # By the library.
-    "element written": 0.8,
-    "product": 0.018,
+    "matrix": 580.0,  # Of a batch.
+    "element packed": 0.57,  # By the library.
+    "element written": 0.81,
+    "product": 0.017,
     "patch element": 1.2,  # Of a convolution's windows, as the rows of a matrix.
-    "tap": 0.7,  # Of a window, after its first.
-    "tap scattered": 8.8,  # By a max pool's gradient.
+    "tap": 0.65,  # Of a window, after its first.
+    "tap scattered": 8.6,  # By a max pool's gradient.
 }
 
 # On so few elements anything takes about a microsecond, on either side.

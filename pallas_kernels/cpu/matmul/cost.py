@@ -32,9 +32,9 @@ PRICES = {
     "vector transposed": 1.0,
     "row packed": 4.3,
     "operation": 0.7,  # On a vector, in a prologue or an epilogue, or to decode it.
-    "line awaited": 8.8,  # Of an operand, with too little multiplying to hide it.
+    "line awaited": 8.7,  # Of an operand, with too little multiplying to hide it.
     "stretch read": 18.0,
-    "line read in place": 0.084,
+    "line read in place": 0.079,
     "line among streams": 2.7,  # Read in place, where each k is another stream.
     "line packed into L2": 3.4,
     "line from L3": 0.77,  # Of a right stage, in the inner loop.
