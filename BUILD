@@ -59,6 +59,7 @@ py_library(
         "pool",
         "quantized/matmul",
         "quantized/models",
+        "transformer",
         "waiting",
         "whole_models",
         "winograd",

@@ -19,17 +19,17 @@ from absl import app, flags, logging
 from benchmarks import machine
 
 # Each peer, with the package that it needs.
-_PEERS = {"xla": "jax", "torch": "torch", "onnx": "onnxruntime"}
+_PEERS = {"xla": "jax", "torch": "torch", "onnx": "onnxruntime", "openvino": "openvino"}
 
 WORKLOADS = flags.DEFINE_list("workloads", [], "Names, families or models of workloads; by default all.")
 PEERS = flags.DEFINE_list(
     "peers",
     ["xla", "torch"],
-    "The rivals. One that is not installed is left out. Only whole models race onnx.",
+    "The rivals. One that is not installed is left out. Only whole models race onnx and openvino.",
 )
 SECONDS = flags.DEFINE_float("seconds", 1.0, "Timing per rival and workload, at least.", lower_bound=0)
 JSON = flags.DEFINE_string("json", None, "A file for the results, which benchmarks.chart can draw.")
-flags.register_validator("peers", lambda peers: set(peers) <= set(_PEERS), "may name xla, torch and onnx")
+flags.register_validator("peers", lambda peers: set(peers) <= set(_PEERS), f"may name {list(_PEERS)}")
 
 Tensor = Any  # An array of JAX or of PyTorch.
 Rival = Callable[[], Sequence[Tensor]]
@@ -94,6 +94,26 @@ def workloads(kind: str) -> list[Spec]:
 def jitted(function: Callable[..., object], *args: object) -> Rival:
     compiled = jax.jit(function)
     return lambda: jax.tree.leaves(jax.block_until_ready(compiled(*args)))
+
+
+def onnx_rival(model: bytes, feed: Mapping[str, np.ndarray], threads: int) -> Rival:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    # Its idle workers would otherwise spin on through the next rival's turn.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(model, options)
+    return lambda: session.run(None, feed)
+
+
+def openvino_rival(model: bytes, feed: Mapping[str, np.ndarray], threads: int) -> Rival:
+    """Runs an ONNX model in f32. By default OpenVINO takes bf16 where the processor has it."""
+    import openvino
+
+    core, options = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
+    return lambda: list(request.infer(feed, share_inputs=True, share_outputs=True).values())
 
 
 def _as_numpy(array: Tensor) -> np.ndarray:

@@ -115,16 +115,10 @@ def inference(model: nn.Module, images: np.ndarray) -> harness.Rival:
 
 
 def onnx(model: nn.Module, images: np.ndarray) -> harness.Rival:
-    import onnxruntime
-
-    x, exported, options = _tensor(images).contiguous(), io.BytesIO(), onnxruntime.SessionOptions()
+    x, exported = _tensor(images).contiguous(), io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model.eval(), (x,), exported, input_names=["x"], dynamo=False)
-    options.intra_op_num_threads = torch.get_num_threads()
-    # Its idle workers would otherwise spin on through the next rival's turn.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(exported.getvalue(), options)
-    return lambda: session.run(None, {"x": x.numpy()})
+    return harness.onnx_rival(exported.getvalue(), {"x": x.numpy()}, torch.get_num_threads())
 
 
 def _tensor(images: np.ndarray) -> torch.Tensor:

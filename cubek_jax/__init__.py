@@ -3,7 +3,7 @@
 The names here are the public ones. Each folder imports only from those below it, and from `pallas_kernels`:
 
 tools/       `explain`, `autotune`, the trainer, and quantizing and saving a model's weights
-programs/    whole programs: `jit` and its fusion, `accelerate`, and the drop-ins for lax
+programs/    whole programs: `jit` and its fusion, `accelerate`, `attention`, and the drop-ins for lax
 ops/         the public functions, with their `custom_vjp`s
 primitives/  one JAX primitive for each pass, with its other rules; the choice of backend; the `xla` backend
 """
@@ -15,6 +15,7 @@ from cubek_jax.ops.pools import adaptive_avg_pool, adaptive_max_pool, avg_pool, 
 from cubek_jax.ops.quantize import quantize
 from cubek_jax.ops.quantized_array import QuantizedArray
 from cubek_jax.programs.accelerate import accelerate, accelerated
+from cubek_jax.programs.attention import attention
 from cubek_jax.programs.checkpoint import dots_saveable, dots_with_no_batch_dims_saveable
 from cubek_jax.programs.jit import jit
 from cubek_jax.tools.autotune import autotune
@@ -37,6 +38,7 @@ __all__ = [
     "accelerated",
     "adaptive_avg_pool",
     "adaptive_max_pool",
+    "attention",
     "autotune",
     "avg_pool",
     "conv",

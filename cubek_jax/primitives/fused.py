@@ -5,6 +5,7 @@ written, and keep the name. It is fused only while it is lowered, after all of t
 derivative and no batching rule.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -26,6 +27,8 @@ Constants = Sequence[ArrayLike]
 Launch = Callable[[str, Problem, Constants, Sequence[jax.Array]], Sequence[jax.Array]]
 
 _MARK = "cubek_fused_"  # The algorithm that its convolutions may use follows it.
+# Products in a scope of this name become chains even where that is no faster, for the sake of memory.
+ALWAYS_CHAINED = "ck.attention"
 
 # Stands for a kernel in a program that is only inspected, and never lowered.
 placeholder = core.Primitive("cubek_kernel")
@@ -78,7 +81,16 @@ def compiling() -> Launch:
     return launch
 
 
-def _run(op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]) -> list[jax.Array]:
+def interpret(
+    op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """A `Launch` that runs each kernel under Pallas' interpreter."""
+    return _run(op, problem, constants, leaves, "interpret")
+
+
+def _run(
+    op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array], backend: str = "cpu"
+) -> list[jax.Array]:
     remaining, names = iter(leaves), problem.constants if isinstance(problem, Fused) else ()
     known: dict[str, Any] = dict(zip(names, map(np.asarray, constants), strict=True))
     operands = known | {
@@ -86,4 +98,5 @@ def _run(op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.A
         for name, operand in problem.operands.items()
         if name not in known
     }
-    return list(dispatch.run(dispatch.plan_on_cpu(op, problem), operands, defers=True).values())
+    plan = dataclasses.replace(dispatch.plan_on_cpu(op, problem), backend=backend)
+    return list(dispatch.run(plan, operands, defers=True).values())

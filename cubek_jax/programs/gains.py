@@ -20,6 +20,7 @@ from cubek_jax.primitives.base import Bound
 from cubek_jax.programs import lax_rules
 from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.planning.device import AVX512
+from pallas_kernels.problems import Chain, Problem
 from pallas_kernels.problems.geometry import round_up
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import meshes, traces
@@ -50,6 +51,10 @@ _SMALLEST_SWEEP = 2**14
 _CAUTION, _CAUTION_WHEN_FUSED = 1.1, 0.6
 _FEWEST_CYCLES_SAVED = 15_000  # By a dot. Programs have many small ones, which would not repay compiling.
 _FEW_TERMS = 4  # XLA turns a convolution with so few into broadcasts, in a loop with its neighbours.
+_LONGEST_WINDOW = 2**14  # XLA adds a window's taps one by one, and beyond so many loses half of f32's digits.
+# Cycles for each element between two products, set by hand: for one operation on it, for reading and
+# writing it once more, and for memory that is fresh, as it is in an array of so many.
+_SWEPT, _PASS, _FRESH, _MOST_REUSED = 1 / 64, 0.7, 2, 2**22
 _LANES = 16  # Its library pads the columns to these.
 
 
@@ -73,6 +78,8 @@ def gains(op: Op, is_fused: bool, is_laid_out: bool = False) -> bool:
     if not is_dot and examples * max(aval.size for aval in (op.result, *op.operands)) <= TINY:
         return True
     theirs = on_xla(op)
+    if op.primitive is primitives.reduce_window_sum_p and theirs["tap"] > _LONGEST_WINDOW * op.result.size:
+        return True
     allowed = _priced(theirs) - is_dot * _FEWEST_CYCLES_SAVED / examples
     if allowed <= 0:
         return False
@@ -99,6 +106,42 @@ def sweep_gains(size: int, results: int, is_update: bool) -> bool:
     return results > 1 if size < _SMALLEST_SWEEP else not is_update
 
 
+class Apart(NamedTuple):
+    """Products in a row that run one by one, and so store the `size` elements that pass between them.
+
+    Attributes:
+      ours, theirs: those that run on kernels, and on XLA.
+      work: the vector instructions on each of those elements.
+      reductions: those that the work has to wait for. Each takes one more kernel, and pass over memory.
+      spared: about how many arrays of that size are stored, which chains would not store.
+      copied: the elements that are transposed for the products.
+    """
+
+    ours: Sequence[Problem]
+    theirs: Sequence[Op]
+    size: int
+    work: int
+    reductions: int
+    spared: int
+    copied: int
+
+
+def saved_by_chains(chains: Sequence[Chain], apart: Apart) -> float:
+    """The cycles that some chains save, beside the same work apart. It is negative if they lose."""
+    products = sum(map(_cycles, apart.ours)) + sum(_priced(on_xla(op)) for op in apart.theirs)
+    passes = (
+        apart.work * _SWEPT + apart.reductions * _PASS
+    ) * apart.size + apart.reductions * _FEWEST_CYCLES_SAVED
+    fresh = apart.spared * apart.size * _FRESH * (apart.size >= _MOST_REUSED)
+    copies = apart.copied * PRICES["element transposed"]
+    return products + passes + fresh + copies - sum(map(_cycles, chains)) * _CAUTION
+
+
+@functools.lru_cache(maxsize=1024)  # Like layers share theirs.
+def _cycles(problem: Problem) -> float:
+    return dispatch.plan_on_cpu("", problem, AVX512).cycles
+
+
 def _priced(amounts: Amounts) -> float:
     return sum(PRICES[name] * amount for name, amount in amounts.items())
 
@@ -117,7 +160,7 @@ def on_kernels(op: Op) -> tuple[float, Amounts]:
     for equation in equations:
         avals = jaxprs.avals(equation.invars)
         if (bound := Bound.among(equation.params)) and not dispatch.cpu_obstacle(bound.problem(avals)):
-            cycles += dispatch.plan_on_cpu(bound.options.name, bound.problem(avals), AVX512).cycles
+            cycles += _cycles(bound.problem(avals))
         elif equation.primitive is primitives.transpose_p:
             copies += _transposing(avals[0], equation.params["permutation"])
     return cycles, copies

@@ -23,6 +23,13 @@ def is_worth_fusing(parameters: Parameters) -> bool:
     return fused.is_marked(parameters) and is_large(parameters["jaxpr"])
 
 
+def is_fused(equation: Equation) -> bool:
+    """Whether lowering for a CPU will fuse the equation's body."""
+    if equation.primitive.name == jaxprs.ENCLOSED:
+        return equation.params["backend"] != "xla" and is_large(equation.params["jaxpr"])
+    return is_worth_fusing(equation.params)
+
+
 def is_large(jaxpr: Jaxpr) -> bool:
     """Whether the jaxpr has any array that is large enough to be worth a kernel."""
     atoms = (atom for equation in jaxprs.walk(jaxpr) for atom in (*equation.invars, *equation.outvars))

@@ -16,7 +16,7 @@ from cubek_jax.programs import forwarding, gains, jit, lax_rules, marking
 from cubek_jax.tools.summary import Work, summary
 from pallas_kernels import problems
 from pallas_kernels.planning.plan import Plan
-from pallas_kernels.problems import Array, Fused, Problem, Product, leaves
+from pallas_kernels.problems import Array, Chain, Fused, Problem, Product, leaves
 from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
@@ -143,7 +143,7 @@ class _Walk:
                 yield inner._work(equation, nbytes)
 
     def _bodies(self, equation: Equation) -> list[Jaxpr]:
-        if self.platform == "cpu" and marking.is_worth_fusing(equation.params):
+        if self.platform == "cpu" and marking.is_fused(equation):
             avals = jaxprs.avals(equation.invars)
             with equation.ctx.manager:
                 body = jit.on_cpu(equation.params, self.is_partitioned, fused.describe)
@@ -192,7 +192,7 @@ def _count(amount: object) -> int:
 
 def _flops(equation: Equation, plan: Plan | None) -> object:
     core_problem = (plan.core or plan).problem if plan else None
-    if isinstance(core_problem, Product):
+    if isinstance(core_problem, Product | Chain):
         return 2 * core_problem.products
     if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
         return 0

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 
 from pallas_kernels.cpu.call import Launcher
+from pallas_kernels.cpu.chain import routine as chain
 from pallas_kernels.cpu.convolution import direct, overlap_add
 from pallas_kernels.cpu.convolution.winograd import apart
 from pallas_kernels.cpu.convolution.winograd import routine as winograd
@@ -13,7 +14,7 @@ from pallas_kernels.cpu.pooling import pool, running, unpool
 from pallas_kernels.cpu.streaming import routine as streaming
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.routine import Backend, Routine
-from pallas_kernels.problems import Elementwise, Fused, Pool, Product, Reduction, Sweep, Unpool, dtypes
+from pallas_kernels.problems import Chain, Elementwise, Fused, Pool, Product, Reduction, Sweep, Unpool, dtypes
 
 _MATMUL = Routine(
     "matmul", Product, matmul.plan, matmul.cost, matmul.launch, matmul.accepts, matmul.candidates
@@ -80,6 +81,7 @@ BACKEND: Backend[Cpu, Launcher] = dataclasses.replace(
     routines=[
         *UNFUSED.routines,
         Routine("sweep", Sweep, sweep.plan, sweep.cost, sweep.launch),
+        Routine("chain", Chain, chain.plan, chain.cost, chain.launch),
         Routine(
             "fused",
             Fused,

@@ -1,4 +1,4 @@
-"""What the costs of all the CPU's routines assume. The figures were fitted on Zen 3."""
+"""What the costs of all the CPU's routines assume. The figures were set by hand, on Zen 3."""
 
 from typing import Any
 

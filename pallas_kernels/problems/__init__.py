@@ -5,6 +5,7 @@ except in those that fusion makes.
 """
 
 from pallas_kernels.problems.arrays import Array, Operands, Quantized, Results, leaves
+from pallas_kernels.problems.chain import Chain
 from pallas_kernels.problems.elementwise import Elementwise
 from pallas_kernels.problems.fused import Fused
 from pallas_kernels.problems.pool import Pool, Unpool
@@ -14,6 +15,7 @@ from pallas_kernels.problems.sweep import Sweep
 
 __all__ = [
     "Array",
+    "Chain",
     "Elementwise",
     "Fused",
     "Operands",
@@ -30,7 +32,7 @@ __all__ = [
     "nbytes",
 ]
 
-Problem = Product | Pool | Unpool | Reduction | Elementwise | Sweep | Fused
+Problem = Product | Pool | Unpool | Reduction | Elementwise | Sweep | Fused | Chain
 
 
 def arrays_of(problem: Problem) -> list[Array]:

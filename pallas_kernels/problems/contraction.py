@@ -68,7 +68,7 @@ class Stored(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
+class Access:
     """A free reshape of the operand or result called `name`, or of the array that its codes stand for."""
 
     name: str
@@ -80,7 +80,7 @@ class View:
     def axes(self) -> list[str]:
         return axes_of(self.dims)
 
-    def led_by(self, dim: Dim) -> "View":
+    def led_by(self, dim: Dim) -> "Access":
         return dataclasses.replace(self, dims=(dim, *self.dims))
 
 
@@ -93,10 +93,10 @@ class Contraction:
     """
 
     sizes: Mapping[str, int]
-    lhs: View
-    rhs: View
-    out: View
-    bias: View | None
+    lhs: Access
+    rhs: Access
+    out: Access
+    bias: Access | None
     phases: Mapping[str, Window]
     n: str
 
@@ -167,14 +167,14 @@ def contract(problem: Product, keeps_batch: bool = False) -> Contraction:
         arrays |= {f"{work.slot}.{cut}": dims[strides.index(cut) + 1 :] for cut in work.cuts}
     sizes, arrays = _merged(sizes, arrays)
 
-    def view(name: str) -> View:
+    def view(name: str) -> Access:
         operand, stored = getattr(problem, name), None
         if isinstance(operand, Quantized):
             codes, scales = (arrays[f"{name}.{part}"] or _SCALAR for part in ("codes", "scales"))
             stored = Stored(operand.quantization, codes, scales)
-        return View(name, arrays[name], operand.dtype, stored)
+        return Access(name, arrays[name], operand.dtype, stored)
 
-    def at_least_1d(view: View) -> View:
+    def at_least_1d(view: Access) -> Access:
         return dataclasses.replace(view, dims=view.dims or _SCALAR)
 
     lhs, rhs, out = map(view, (*_SIDES[problem.slot], problem.slot))

@@ -7,7 +7,7 @@ FLOATS = tuple(map(np.dtype, (np.float32, np.float64, jnp.bfloat16, np.float16))
 INTEGERS = tuple(np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in "iu")
 # The integers that products take. Wider ones would overflow the int32 sums at once.
 BYTES = INTEGERS[:2]
-BOOL, INT32, FLOAT32 = np.dtype(bool), np.dtype(np.int32), np.dtype(np.float32)
+BOOL, INT32, FLOAT32, BFLOAT16 = map(np.dtype, (bool, np.int32, np.float32, jnp.bfloat16))
 
 
 def is_float(dtype: np.dtype) -> bool:

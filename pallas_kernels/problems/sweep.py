@@ -20,6 +20,8 @@ from pallas_kernels.problems.strided import Cuts, Shape, Strided, cuts_in, shape
 # the sums of the deviations from that and of their squares.
 Kind = Literal["store", "sum", "max", "min", "moments"]
 MOMENTS = ("pivot", "first", "second")
+COMBINE = {"sum": lax.add, "max": lax.max, "min": lax.min}
+NEUTRAL = {"sum": 0, "max": -np.inf, "min": np.inf}
 
 
 class Term(NamedTuple):
@@ -84,15 +86,11 @@ class Sweep:
     @property
     def names(self) -> list[str]:
         """The name of each term's array among the operands."""
-        return [f"term{i}" for i in range(len(self.terms))]
+        return list(map(term_name, range(len(self.terms))))
 
     @property
     def operands(self) -> dict[str, Array]:
-        terms = dict(zip(self.names, self.terms, strict=True))
-        offsets = {
-            offset_of(name): Array((), dtypes.INT32) for name, term in terms.items() if term.has_offset
-        }
-        return {name: term.array for name, term in terms.items()} | offsets
+        return operands_of(self.terms)
 
     @property
     def results(self) -> dict[str, Array]:
@@ -106,6 +104,17 @@ class Sweep:
     def work(self) -> int:
         """The vector instructions for each element, as `Operation.work` counts them, and one per result."""
         return self.formula.work + len(self.results)
+
+
+def term_name(number: int) -> str:
+    return f"term{number}"
+
+
+def operands_of(terms: Sequence[Term]) -> dict[str, Array]:
+    """The terms' arrays by name, and then their offsets."""
+    named = {term_name(number): term for number, term in enumerate(terms)}
+    offsets = {offset_of(name): Array((), dtypes.INT32) for name, term in named.items() if term.has_offset}
+    return {name: term.array for name, term in named.items()} | offsets
 
 
 def offset_of(operand: str) -> str:

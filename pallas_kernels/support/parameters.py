@@ -10,6 +10,7 @@ from jax import lax
 _WINDOW = "window_dimensions window_strides padding"
 _DILATED = f"{_WINDOW} base_dilation window_dilation"
 _PRODUCT = "dimension_numbers precision preferred_element_type out_sharding"
+_INDEXING = "dimension_numbers unique_indices indices_are_sorted mode"
 _KNOWN = {
     "bitcast_convert_type": "new_dtype",
     "broadcast_in_dim": "shape broadcast_dimensions sharding",
@@ -27,8 +28,9 @@ _KNOWN = {
     "dot_general": _PRODUCT,
     "dynamic_slice": "slice_sizes",
     "eval_jaxpr": "call_jaxpr jaxpr",
-    "gather": "dimension_numbers slice_sizes unique_indices indices_are_sorted mode fill_value out_sharding",
+    "gather": f"{_INDEXING} slice_sizes fill_value out_sharding",
     "integer_pow": "y",
+    "iota": "dtype shape dimension sharding",
     "jit": """
         jaxpr in_shardings out_shardings in_layouts out_layouts donated_invars ctx_mesh name keep_unused
         inline compiler_options_kvs
@@ -44,6 +46,7 @@ _KNOWN = {
     "rev": "dimensions",
     "round": "rounding_method",
     "scan": "jaxpr length reverse unroll num_consts num_carry ft_in ft_out",
+    **dict.fromkeys(("scatter-add", "scatter_add"), f"{_INDEXING} update_jaxpr update_consts"),
     "select_and_gather_add": f"select_prim {_DILATED}",
     "select_and_scatter_add": f"select_prim {_WINDOW}",
     "slice": "start_indices limit_indices strides",

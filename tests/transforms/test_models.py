@@ -203,4 +203,5 @@ def test_the_digits_example(nnx):
 
     assert flax_digits.train() > 0.95
     model = flax_digits.Classifier(nnx.Rngs(0))
-    assert not left_to_xla(nnx.jit(flax_digits.loss).lower(model, jnp.ones((2, 8, 8, 1)), jnp.zeros(2, int)))
+    batch = jnp.ones((flax_digits.BATCH, 8, 8, 1)), jnp.zeros(flax_digits.BATCH, int)
+    assert not left_to_xla(nnx.jit(flax_digits.loss).lower(model, *batch))

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.problems import Pool, Product, dtypes
+from pallas_kernels.problems import Chain, Pool, Product, dtypes
 from pallas_kernels.problems.formula import Operation, Scalar
 from pallas_kernels.problems.strided import Shape, Strided
 from pallas_kernels.problems.sweep import Kind
@@ -81,6 +81,13 @@ class Anchor:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class Chained:
+    """Products in a row, as one kernel. It takes and gives the arrays of its problem."""
+
+    problem: Chain
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Opaque:
     """An equation that goes to XLA as it is. If it has an effect, its last operand is the one before."""
 
@@ -94,7 +101,20 @@ class Pick:
     number: int
 
 
-Op = Argument | Captured | Constant | Map | Reduction | Move | Offset | Rearrange | Anchor | Opaque | Pick
+Op = (
+    Argument
+    | Captured
+    | Constant
+    | Map
+    | Reduction
+    | Move
+    | Offset
+    | Rearrange
+    | Anchor
+    | Chained
+    | Opaque
+    | Pick
+)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -184,9 +204,9 @@ class Graph(NamedTuple):
     effects: list[Node]
 
     def nodes(self) -> list[Node]:
-        """The nodes that the results and effects need, each after its operands."""
+        """The nodes that the results and effects need, each after its operands, and else by number."""
         needed = in_order([*self.effects, *self.results], lambda node: node.operands)
-        return sorted(needed, key=lambda node: node.number)
+        return in_order(sorted(needed, key=lambda node: node.number), lambda node: node.operands)
 
     def readers(self) -> dict[Node, list[Node | None]]:
         """The readers of each needed node, in order. None stands for the program's caller."""

@@ -23,7 +23,7 @@ _MUCH_SMALLER = 8
 _DEEPEST = 8  # Copies of copies. A program may have too many in a row for recursion.
 
 
-class _Start(NamedTuple):
+class Start(NamedTuple):
     """Where a `dynamic_slice` starts along one axis: a scalar, which is clamped to `[0, limit]`."""
 
     node: Node
@@ -35,7 +35,7 @@ class Source(NamedTuple):
     """Where a node's elements lie: in a view of an earlier node, moved on by any `starts`."""
 
     view: View
-    starts: tuple[_Start, ...] = ()
+    starts: tuple[Start, ...] = ()
 
 
 def reading(
@@ -52,37 +52,60 @@ def reading(
             view, starts = found
             arrays[i], term = view.node, Term(Array((view.node.size,), node.dtype), view.merged, bool(starts))
             sweep = dataclasses.replace(sweep, terms=(*sweep.terms[:i], term, *sweep.terms[i + 1 :]))
-            if starts:
-                scalars, limits, strides = zip(*starts, strict=True)
-                offsets.append(Node(node.number, Offset(limits, strides), scalars, (), dtypes.INT32))
+            offsets += [offset(node, starts)] if starts else []
     return sweep, arrays + offsets
 
 
+def offset(node: Node, starts: Sequence[Start]) -> Node:
+    """A node for how far these starts move the view that stands for `node`."""
+    scalars, limits, strides = zip(*starts, strict=True)
+    return Node(node.number, Offset(limits, strides), scalars, (), dtypes.INT32)
+
+
 def source(node: Node, readers: Readers, fits: Callable[[Cuts], bool]) -> Source | None:
-    """Where a kernel should read a copy's elements. The view needs rows for vectors, and cuts that fit."""
-    if node.size < storing.SMALLEST or (found := _source(node, readers)).view.node is node:
+    """Where a sweep should read a copy's elements. The view needs rows for vectors, and cuts that fit."""
+    if node.size < storing.SMALLEST or (found := origin(node, readers)).view.node is node:
         return None
-    view, array = found.view, found.view.node
+    view = found.view
     has_rows = view.pieces[-1][1] <= 1 and storing.has_shape(view.size, view.cuts)
-    may_stay = isinstance(array.op, Argument) or array.size < _MUCH_SMALLER * view.count
-    return found if has_rows and may_stay and array.size <= MAX_AXIS and fits(view.cuts) else None
+    return found if has_rows and may_read(view) and fits(view.cuts) else None
 
 
-def _source(node: Node, readers: Readers, depth: int = _DEEPEST) -> Source:
-    """Follows a node back through its copies, as far as one view can say them."""
+def may_read(view: View) -> bool:
+    """Whether a view's array may stay in memory until it is read, and is small enough for int32 indices."""
+    array = view.node
+    is_kept = isinstance(array.op, Argument) or is_updated(array) or array.size < _MUCH_SMALLER * view.count
+    return is_kept and array.size <= MAX_AXIS
+
+
+def is_updated(node: Node) -> bool:
+    """Whether it is an array with a part replaced, such as a cache. XLA makes it in the place of the old one."""
+    giver = node.operands[0].op if node.op == Pick(0) else None
+    return isinstance(giver, Opaque) and giver.equation.primitive.name in ("dynamic_update_slice", "scatter")
+
+
+def origin(
+    node: Node, readers: Readers, is_later: Callable[[Node], bool] = lambda _: False, depth: int = _DEEPEST
+) -> Source:
+    """Follows a node back through its copies, as far as one view can say them.
+
+    `is_later` tells the nodes that are certain to run after the kernel.
+    """
     if not (depth and (copy := _copy(node))):
         return Source(View.of(node))
     operand, shape, change = copy
     # XLA may update such a reader's operand in place, and would have to copy all of it for a later kernel.
-    if any(
-        reader and isinstance(reader.op, Opaque) and not _is_dynamic_slice(reader)
-        for reader in readers[operand]
-    ):
+    if any(reader and _may_update(reader) and not is_later(reader) for reader in readers[operand]):
         return Source(View.of(node))
-    earlier, starts = _source(operand, readers, depth - 1)
+    earlier, starts = origin(operand, readers, is_later, depth - 1)
     if (view := earlier.reshaped(shape)) and (found := change(view)):
         return Source(found.view, starts + found.starts)
     return change(View.of(operand, shape)) or Source(View.of(node))
+
+
+def _may_update(node: Node) -> bool:
+    only_read = "dot_general", "dynamic_slice", "gather"
+    return isinstance(node.op, Opaque) and node.op.equation.primitive.name not in only_read
 
 
 def _copy(node: Node) -> tuple[Node, Shape, Callable[[View], Source | None]] | None:
@@ -125,7 +148,7 @@ def _sliced(view: View, ranges: Sequence[range], scalars: Sequence[Node] = ()) -
     """The source for a slice of a view. `scalars`, one for each axis, may move it at run time."""
     if not (sliced := view.sliced(ranges)):
         return None
-    starts = map(_Start, scalars, map(operator.sub, view.shape, sliced.shape), view.strides)
+    starts = map(Start, scalars, map(operator.sub, view.shape, sliced.shape), view.strides)
     return Source(sliced, tuple(start for start in starts if start.limit and start.stride))
 
 

@@ -10,6 +10,7 @@ from cubek_jax.programs.fusion import grouping, in_place, storing
 from cubek_jax.programs.fusion.graph import (
     Anchor,
     Captured,
+    Chained,
     Constant,
     Graph,
     Map,
@@ -19,7 +20,7 @@ from cubek_jax.programs.fusion.graph import (
     Reduction,
 )
 from cubek_jax.programs.fusion.grouping import Group, Leaf
-from pallas_kernels.problems import Fused, Problem, Product, Sweep, dtypes
+from pallas_kernels.problems import Chain, Fused, Problem, Product, Sweep, dtypes
 from pallas_kernels.problems.formula import Formula, Source, Step
 from pallas_kernels.problems.strided import Cuts, Strided
 from pallas_kernels.problems.sweep import Output, Term
@@ -48,7 +49,8 @@ def kernels(graph: Graph) -> list[Kernel]:
     inlined = storing.inlined(readers)
     groups = grouping.groups(readers, inlined)
     writer = _Writer(readers, inlined, _read_from_memory(readers, inlined, groups))
-    return [
+    chains = [writer.chained(node, node.op.problem) for node in readers if isinstance(node.op, Chained)]
+    return chains + [
         writer.anchored(group.anchor, group.members) if group.anchor else writer.alone(group.members)
         for group in _ours(groups, inlined, writer.read_from_memory)
     ]
@@ -111,6 +113,10 @@ class _Writer(NamedTuple):
         roots = [node for node in members if node in self.read_from_memory]
         sweep, terms = self._sweep(members, roots)
         return Kernel("sweep", members[0].scope, sweep, terms, dict(self._results(sweep, roots)))
+
+    def chained(self, node: Node, problem: Chain) -> Kernel:
+        results = dict(self._picks(node, list(problem.results)))
+        return Kernel("chain", node.scope, problem, list(node.operands), results)
 
     def anchored(self, anchor: Node, members: Sequence[Node]) -> Kernel:
         assert isinstance(anchor.op, Anchor)

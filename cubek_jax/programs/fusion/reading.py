@@ -14,7 +14,7 @@ from cubek_jax.primitives import dispatch, fused, quantized
 from cubek_jax.primitives.base import Bound
 from cubek_jax.primitives.product import ProductPass
 from cubek_jax.programs import gains, lax_rules, marking, planes
-from cubek_jax.programs.fusion import arithmetic, dequantizing, moments, views
+from cubek_jax.programs.fusion import arithmetic, dequantizing, moments, picking, views
 from cubek_jax.programs.fusion.graph import (
     SEVERAL,
     Anchor,
@@ -56,6 +56,7 @@ class _Reader(Builder):
         super().__init__()
         self.algorithm = algorithm
         self.effects: list[Node] = []
+        self.iotas: dict[tuple[np.dtype, int], View] = {}
         self.origins: dict[Node, Quantized[Any]] = {}
 
     def inline(self, jaxpr: Jaxpr, arguments: Sequence[View]) -> list[View]:
@@ -110,6 +111,8 @@ def _rule_for(equation: Equation) -> Rule | None:
     # Until it is differentiated, a checkpoint is only a call.
     if equation.primitive.name in jaxprs.CALLS or equation.params.get("differentiated") is False:
         return _call
+    if equation.primitive.name == jaxprs.ENCLOSED:
+        return _call if equation.params["backend"] in (None, "cpu") else None
     if not all(_is_plain(atom.aval) for atom in (*equation.invars, *equation.outvars)):
         return None
     return _pass if Bound.among(equation.params) else _RULES.get(equation.primitive.name)
@@ -152,6 +155,18 @@ def _transpose(reader: _Reader, equation: Equation, x: View) -> list[View]:
 @_rule("broadcast_in_dim")
 def _broadcast(reader: _Reader, equation: Equation, x: View) -> list[View]:
     return [x.placed(_result(equation).shape, equation.params["broadcast_dimensions"])]
+
+
+@_rule("iota")
+def _iota(reader: _Reader, equation: Equation) -> list[View] | None:
+    """Reads an iota of several axes as a broadcast of one, so that a mask made from it need not be stored."""
+    shape, dtype, axis = _result(equation).shape, _result(equation).dtype, equation.params["dimension"]
+    if len(shape) == 1:
+        return None
+    if (line := reader.iotas.get((dtype, shape[axis]))) is None:
+        (line,) = reader.inline(jax.make_jaxpr(functools.partial(lax.iota, dtype, shape[axis]))(), [])
+        reader.iotas[dtype, shape[axis]] = line
+    return [line.placed(shape, [axis])]
 
 
 @_rule("reshape", "squeeze")
@@ -281,6 +296,20 @@ def _reduced(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: n
     if kind == "sum":
         x, reducing = _converted(reader, x, dtypes.accumulator(x.node.dtype)), moments.Sums(reader).of
     return _converted(reader, arithmetic.reduced(reader, kind, x, axes, reducing), dtype)
+
+
+@_rule("gather")
+def _gather(reader: _Reader, equation: Equation, x: View, indices: View) -> list[View] | None:
+    """Only what a kernel gives is worth reading whole."""
+    jaxpr = picking.gather(equation) if x.node.is_activation else None
+    return reader.inline(jaxpr, [x, indices]) if jaxpr else None
+
+
+@_rule("scatter-add", "scatter_add")
+def _scatter_add(reader: _Reader, equation: Equation, x: View, *others: View) -> list[View] | None:
+    """Only a constant is worth writing whole. XLA updates any other array in place."""
+    jaxpr = picking.scatter_add(equation) if arithmetic.constant_of(x) is not None else None
+    return reader.inline(jaxpr, [x, *others]) if jaxpr else None
 
 
 # Anchors.

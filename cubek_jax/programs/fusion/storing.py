@@ -31,12 +31,15 @@ _LONGEST_FORMULA, _MOST_ARRAYS = 192, 8
 MOST_COPIES = 2
 
 
+def is_vectorised(node: Node) -> bool:
+    """Whether it is a map that the kernels evaluate in whole vectors."""
+    return bool(node.name) and "cpu" in PRIMITIVES[node.name] and node.name not in native.SCALAR_FUNCTIONS
+
+
 def is_swept(node: Node) -> bool:
     """Whether the kernels evaluate this map or reduction, and at least as fast as XLA."""
-    if isinstance(node.op, Map):
-        name, broadcasts = node.op.operation.name, node.op.broadcasts
-        if "cpu" not in PRIMITIVES[name] or name in native.SCALAR_FUNCTIONS:
-            return False
+    if isinstance(node.op, Map) and is_vectorised(node):
+        broadcasts = node.op.broadcasts
     elif isinstance(node.op, Reduction):
         broadcasts = (node.op.broadcast,)
     else:

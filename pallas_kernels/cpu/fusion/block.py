@@ -42,7 +42,7 @@ from pallas_kernels.problems import Results, dtypes
 from pallas_kernels.problems.formula import Formula
 from pallas_kernels.problems.geometry import cdiv
 from pallas_kernels.problems.strided import Shape, Strided
-from pallas_kernels.problems.sweep import Kind, Sweep, Term
+from pallas_kernels.problems.sweep import COMBINE, NEUTRAL, Kind, Sweep, Term
 
 # Enough rows to make little of merging their reductions, and few enough for the prefetcher to follow each.
 _RUN = 8
@@ -52,9 +52,6 @@ _MANY_CHUNKS = 8  # Beside so many, a last one that is mostly empty matters litt
 
 # A pivot sums this much of each value, so that no block's can overflow. A power of two is exact.
 _SHARE = 2.0**-31
-
-_COMBINE = {"sum": lax.add, "max": lax.max, "min": lax.min}
-_NEUTRAL = {"sum": 0, "max": -np.inf, "min": np.inf}
 
 Totals = dict[str, jax.Array]
 Varies = tuple[bool, ...]  # Along which axes an array is not broadcast.
@@ -343,7 +340,7 @@ class _Round:
             if not reduction.varies[-1] and sweep.is_ragged:
                 exists = lax.iota(dtypes.INT32, width) < int32(columns)
                 addend = lax.select(exists, addend, self._neutral(name))
-            return _COMBINE[reduction.kind](totals[name], addend)
+            return COMBINE[reduction.kind](totals[name], addend)
 
         return {name: accumulated(name) for name in totals}
 
@@ -377,11 +374,11 @@ class _Round:
             sum(place[axis] for axis in reduced),
         )
         if isinstance(earlier, Traced):
-            total = lax.select(earlier == 0, total, _COMBINE[reduction.kind](ref[here], total))
+            total = lax.select(earlier == 0, total, COMBINE[reduction.kind](ref[here], total))
         ref[here] = total
 
     def _neutral(self, name: str) -> jax.Array:
-        return lax.full((self.sweep.width,), _NEUTRAL[self.reductions[name].kind], self.outputs[name].dtype)
+        return lax.full((self.sweep.width,), NEUTRAL[self.reductions[name].kind], self.outputs[name].dtype)
 
     def _read(self, ref: Ref, varies: Sequence[bool], place: Place) -> jax.Array:
         return ref[_indexer(varies, place, self.sweep.width)]

@@ -16,7 +16,7 @@ from pallas_kernels.planning import instructions
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import CACHE_LINE
 from pallas_kernels.problems import Product
-from pallas_kernels.problems.contraction import Contraction, Dims, View, contract, is_tap
+from pallas_kernels.problems.contraction import Access, Contraction, Dims, contract, is_tap
 from pallas_kernels.problems.geometry import cdiv, round_up
 
 Count = Any  # An int or a bool, or an array of them.
@@ -232,7 +232,7 @@ class Blocking:
 
     # The operands' blocks.
 
-    def needs_zeros(self, view: View, i: int) -> bool:
+    def needs_zeros(self, view: Access, i: int) -> bool:
         """Whether elements outside the operand's dimension `i` enter a sum: padding, or k's last vector."""
         axes, dim = self.contraction, view.dims[i]
         if dim == axes.plain(axes.k[-1]):
@@ -242,7 +242,7 @@ class Blocking:
         )
         return axes.pads(dim) and not only_taps
 
-    def needs_packing(self, view: View) -> bool:
+    def needs_packing(self, view: Access) -> bool:
         return self.depth > 1 or any(self.needs_zeros(view, i) for i in range(len(view.dims)))
 
     def reaches(self, dims: Dims) -> list[Count]:
@@ -276,7 +276,7 @@ class Blocking:
         down, across = self.count(axes.m), self.counts[axes.n]
         return (self.steps == 1) & (across > 1) & (left + right / down < left / across + right)
 
-    def sharers(self, view: View) -> Count:
+    def sharers(self, view: Access) -> Count:
         """How many programs in a row have one and the same block of an operand, and no other."""
         axes = self.contraction
         if any(dim.shift for dim in view.dims):

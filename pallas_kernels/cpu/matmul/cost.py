@@ -12,7 +12,7 @@ from pallas_kernels.cpu.matmul.blocking import Blocking, Count, least, most, whe
 from pallas_kernels.cpu.speeds import share_beyond
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import CACHE_LINE, Cpu
-from pallas_kernels.problems.contraction import View, axes_of
+from pallas_kernels.problems.contraction import Access, axes_of
 from pallas_kernels.problems.geometry import cdiv, round_up
 
 Amounts = dict[str, Count]
@@ -178,7 +178,7 @@ def _vectors(elements: Count, blocking: Blocking, device: Cpu) -> Count:
     return elements * (blocking.accumulator.itemsize * 2 / (device.vector_bytes * device.multipliers))
 
 
-def _reading(blocking: Blocking, view: View, is_packed: bool, device: Cpu) -> tuple[Amounts, Count]:
+def _reading(blocking: Blocking, view: Access, is_packed: bool, device: Cpu) -> tuple[Amounts, Count]:
     """What it takes to bring an operand in and pack it, and the bytes of L2 that one block needs for it."""
     axes, prologue, sizes = (
         blocking.contraction,

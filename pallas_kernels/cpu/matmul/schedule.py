@@ -31,7 +31,7 @@ from pallas_kernels.language.indices import (
     unravel,
 )
 from pallas_kernels.language.windows import Phase
-from pallas_kernels.problems.contraction import Dim, Terms, View
+from pallas_kernels.problems.contraction import Access, Dim, Terms
 from pallas_kernels.problems.geometry import Window, round_up
 
 Position = Mapping[str, Index]  # Within the block, by axis.
@@ -277,7 +277,7 @@ class Scheduler:
         """`size` as a static int if all these axes are static, and else as a `Dynamic`."""
         return size if all(map(self.tiling.is_static, axes)) else Dynamic(size)
 
-    def shape(self, view: View | None = None) -> tuple[Index, ...]:
+    def shape(self, view: Access | None = None) -> tuple[Index, ...]:
         """The shape of the grid, or of its part along which `view` changes its block."""
         tiling, grid = self.tiling, self.grid
 
@@ -396,7 +396,7 @@ class Scheduler:
             )
         return any(dim.leaves({axis: round_up(size, tiling.granule(axis)) for axis, size in sizes.items()}))
 
-    def results(self, view: View) -> tuple[Dimension, ...]:
+    def results(self, view: Access) -> tuple[Dimension, ...]:
         """The dimensions of a result or of the bias, which have at most one axis each."""
 
         def span(dim: Dim) -> Span:

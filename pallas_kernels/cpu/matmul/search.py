@@ -18,7 +18,7 @@ from pallas_kernels.cpu.matmul.blocking import Blocking, Count, contraction, lea
 from pallas_kernels.planning.blueprint import Blueprint, Order, Size
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Product
-from pallas_kernels.problems.contraction import View
+from pallas_kernels.problems.contraction import Access
 from pallas_kernels.problems.geometry import cdiv, round_up
 
 # Along m, n and k: roughly a factor of 2 apart, and then evened out. Those of k hold whole 3 x 3 windows.
@@ -168,7 +168,7 @@ def _packings(blocking: Blocking, device: Cpu) -> Iterator[Blueprint]:
     """The packings to try: both operands packed, a thin product's in place, or the weights packed once."""
     axes, problem, blueprint = blocking.contraction, blocking.problem, blocking.blueprint
 
-    def orders(view: View, others: Sequence[str], thin: int) -> list[Order | None]:
+    def orders(view: Access, others: Sequence[str], thin: int) -> list[Order | None]:
         gathers = blocking.lane_axis in view.axes and (blocking.lane_axis, 1) not in view.dims[-1].terms
         is_thin = blocking.size(others) <= thin and not axes.shares_columns
         is_computed = (prologue := problem.work_on(view.name)) and prologue.work

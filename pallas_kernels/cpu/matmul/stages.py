@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from pallas_kernels.planning.device import CACHE_LINE
-from pallas_kernels.problems.contraction import Dims, Terms, View
+from pallas_kernels.problems.contraction import Access, Dims, Terms
 from pallas_kernels.problems.geometry import round_up
 
 # The axis n is `PANEL * panel_width + COLUMN`. A panel is as wide as the partition. Under a dot-product
@@ -57,7 +57,7 @@ class Stage:
     are long enough for every stride phase. If it `has_pitch`, its rows lie as far apart for any block.
     """
 
-    view: View
+    view: Access
     runs: tuple[Run, ...]
     dtype: np.dtype
     shape: tuple[int, ...] = ()
@@ -65,7 +65,7 @@ class Stage:
     has_pitch: bool = False
 
     @staticmethod
-    def packed(view: View, runs: list[Run], dtype: np.dtype, lanes: int, chunk: int) -> "Stage":
+    def packed(view: Access, runs: list[Run], dtype: np.dtype, lanes: int, chunk: int) -> "Stage":
         """A packed stage. Packing moves whole vectors, or transposes squares if the minor runs differ.
 
         It copies the last run `chunk` elements at a time.
@@ -132,7 +132,7 @@ def split(runs: Sequence[Run], axis: str, outer: str, inner: str, width: int) ->
     return [*(run for run in runs if run != whole), *pieces]
 
 
-def _has_short_pixels(view: View, runs: Sequence[Run], lanes: int) -> bool:
+def _has_short_pixels(view: Access, runs: Sequence[Run], lanes: int) -> bool:
     """Whether the last two runs are one stretch of memory, in pieces that are shorter than a vector."""
     last = len(view.dims) - 1
     are_adjacent = [(run.dim, run.step) for run in runs[-2:]] == [(last - 1, 1), (last, 1)]

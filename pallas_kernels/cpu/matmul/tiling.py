@@ -11,7 +11,7 @@ from pallas_kernels.cpu.matmul.blocking import SHORT_SUM, Blocking
 from pallas_kernels.cpu.matmul.stages import COLUMN, PANEL, PART, WORD, Run, Stage
 from pallas_kernels.language import summation
 from pallas_kernels.planning.device import CACHE_LINE, NARROWEST_VECTOR
-from pallas_kernels.problems.contraction import View
+from pallas_kernels.problems.contraction import Access
 from pallas_kernels.problems.geometry import cdiv, round_up
 
 # In partitions. It bounds the code of the inner loop.
@@ -282,7 +282,7 @@ class Tiling(Blocking):
             and all(map(self.contraction.is_plain, stage.dims))
         )
 
-    def _runs(self, view: View) -> list[Run]:
+    def _runs(self, view: Access) -> list[Run]:
         """A stage's runs: one for a dimension whose windows overlap, else one for each of its axes."""
         runs = []
         for i, dim in enumerate(view.dims):
@@ -293,14 +293,14 @@ class Tiling(Blocking):
             runs += apart
         return runs
 
-    def _stage(self, view: View, runs: list[Run], is_packed: bool) -> Stage:
+    def _stage(self, view: Access, runs: list[Run], is_packed: bool) -> Stage:
         dtype = np.dtype(self.instruction.operands)
         if is_packed and runs:
             lanes = max(self.lanes, NARROWEST_VECTOR)
             return Stage.packed(view, runs, dtype, lanes, self._chunk(view, runs[-1], lanes))
         return Stage(view, tuple(runs), dtype)
 
-    def _chunk(self, view: View, run: Run, lanes: int) -> int:
+    def _chunk(self, view: Access, run: Run, lanes: int) -> int:
         """What packing copies at once: all of a static run or of a panel, or else a cache line.
 
         A prologue takes two vectors if it can, which hide each other's latency.

@@ -11,7 +11,7 @@ from pallas_kernels.language import summation
 from pallas_kernels.language.indices import Index
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Product, Quantized
-from pallas_kernels.problems.contraction import Contraction, View, contract
+from pallas_kernels.problems.contraction import Access, Contraction, contract
 from pallas_kernels.problems.geometry import cdiv, round_up
 from pallas_kernels.problems.quantization import KINDS
 
@@ -91,7 +91,7 @@ def scratch_shapes(layout: Layout[int]) -> tuple[tuple[int, ...], tuple[int, ...
     return ordered, (runs, layout.block_lines // FEWEST_LINES, rows, FEWEST_LINES, lanes)
 
 
-def sides(axes: Contraction) -> tuple[View, View]:
+def sides(axes: Contraction) -> tuple[Access, Access]:
     """The factor that is the matrix, and the one that is the rows."""
     return (axes.rhs, axes.lhs) if axes.rhs.stored else (axes.lhs, axes.rhs)
 

@@ -19,7 +19,7 @@ from pallas_kernels.hopper.call import Entry
 from pallas_kernels.hopper.lanes import VECTOR_BYTES
 from pallas_kernels.hopper.matmul.operands import Point, index, is_plain
 from pallas_kernels.language.indices import Index, unravel
-from pallas_kernels.problems.contraction import Dim, View
+from pallas_kernels.problems.contraction import Access, Dim
 from pallas_kernels.problems.geometry import cdiv, round_up
 
 # The limits of a TMA descriptor.
@@ -161,13 +161,13 @@ class Box:
 class Arrangement:
     """An array as TMA can address it: with the dimensions of `source` in `order`, and padded with zeros."""
 
-    source: View
+    source: Access
     order: tuple[int, ...]
-    view: View
+    view: Access
 
     @staticmethod
     def of(
-        source: View, dtype: np.dtype, extents: Mapping[str, int], padded: Mapping[str, int]
+        source: Access, dtype: np.dtype, extents: Mapping[str, int], padded: Mapping[str, int]
     ) -> "Arrangement | None":
         """Arranges `source` for a box of `extents`, last axis contiguous. None if that is a window's."""
         *others, last = extents
@@ -197,7 +197,7 @@ class Arrangement:
             unit = VECTOR_BYTES // dtype.itemsize if i == order[-1] else max([1, *factors[i].values()])
             return dim._replace(size=round_up(dim.size, unit))
 
-        return Arrangement(source, tuple(order), View(source.name, tuple(map(grown, order)), dtype))
+        return Arrangement(source, tuple(order), Access(source.name, tuple(map(grown, order)), dtype))
 
     def in_whole_tiles(self, tiling: tuple[int, int]) -> "Arrangement":
         """Pads a matrix that XLA copies anyway to whole tiles, so that Pallas' tiled copy takes it."""
@@ -228,7 +228,7 @@ class Arrangement:
         return jnp.pad(array, extras) if np.any(extras) else array
 
 
-def box(operand: View, extents: Mapping[str, int], padded: Mapping[str, int]) -> Box | None:
+def box(operand: Access, extents: Mapping[str, int], padded: Mapping[str, int]) -> Box | None:
     """The copy of `extents`, whose last axis is the operand's last, if TMA can make it."""
     wide = [axis for axis, extent in extents.items() if extent > 1]
     if [axis for axis in operand.axes if axis in wide] != wide:
@@ -246,6 +246,6 @@ def box(operand: View, extents: Mapping[str, int], padded: Mapping[str, int]) ->
     return found if len(found.shape) + int(folded) <= MOST_DIMS else None
 
 
-def ends_in_zeros(operand: View, k: Side) -> bool:
+def ends_in_zeros(operand: Access, k: Side) -> bool:
     """Whether a block that overhangs the sum overhangs the array too, so that TMA fills it with zeros."""
     return all(Dim(size, ((axis, 1),)) in operand.dims for axis, size in k.ragged.items())

@@ -24,7 +24,7 @@ from pallas_kernels.hopper.pipeline import Copy
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Ref, minimum, ravel, unravel
 from pallas_kernels.problems import Quantized
-from pallas_kernels.problems.contraction import Dims, View
+from pallas_kernels.problems.contraction import Access, Dims
 from pallas_kernels.problems.geometry import cdiv, round_up
 
 _SHARED_ALIGNMENT = 128  # In bytes, for whatever TMA writes.
@@ -76,7 +76,7 @@ class _Cover(NamedTuple):
 class Codes:
     """A quantized stage. Each warpgroup unpacks `length` of `own`, the side not summed, into `dtype`."""
 
-    view: View
+    view: Access
     dtypes: tuple[np.dtype, np.dtype]  # Those of the codes and of the scales.
     dtype: np.dtype
     swizzle: int

@@ -9,7 +9,7 @@ import numpy as np
 from pallas_kernels.hopper.lanes import Lanes
 from pallas_kernels.language.indices import Condition, Index, Ref, int32
 from pallas_kernels.problems import Quantized
-from pallas_kernels.problems.contraction import Contraction, Dim, Dims, View, axes_of
+from pallas_kernels.problems.contraction import Access, Contraction, Dim, Dims, axes_of
 from pallas_kernels.problems.quantization import Quantization
 
 # The value of each axis and of each phase's shifts: a Python int, a scalar, or one for each lane.
@@ -32,7 +32,7 @@ def is_plain(dim: Dim, axis: str) -> bool:
     return dim == Dim(dim.size, ((axis, 1),))
 
 
-def locate(view: View, point: Point, extents: Mapping[str, int]) -> tuple[Index, list[Condition]]:
+def locate(view: Access, point: Point, extents: Mapping[str, int]) -> tuple[Index, list[Condition]]:
     """The row-major offset of `point`, and those of its bounds checks that can fail within `extents`."""
     checks = []
     for dim in view.dims:
@@ -43,7 +43,7 @@ def locate(view: View, point: Point, extents: Mapping[str, int]) -> tuple[Index,
 
 
 def load(
-    view: View,
+    view: Access,
     lanes: Lanes,
     ref: Ref | Quantized[Ref],
     point: Point,

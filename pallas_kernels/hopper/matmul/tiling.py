@@ -21,7 +21,7 @@ from pallas_kernels.hopper.pipeline import PRODUCER_REGISTERS
 from pallas_kernels.planning.blueprint import Blueprint, Size
 from pallas_kernels.planning.device import Gpu
 from pallas_kernels.problems import Product, dtypes
-from pallas_kernels.problems.contraction import Contraction, Dim, View, contract
+from pallas_kernels.problems.contraction import Access, Contraction, Dim, contract
 from pallas_kernels.problems.geometry import round_up
 
 # A `wgmma` has this many rows, and the kernel gives it columns in multiples of the second.
@@ -96,7 +96,7 @@ class Tiling:
         return Ending(self.problem, self.contraction, self.blueprint.split_k)
 
     @property
-    def factors(self) -> tuple[View, View]:
+    def factors(self) -> tuple[Access, Access]:
         return self.contraction.lhs, self.contraction.rhs
 
     @functools.cached_property
@@ -248,11 +248,11 @@ class Tiling:
     def _results(self, m: Side, width: int = WGMMA_COLUMNS) -> dict[str, Stage | None]:
         rows, columns = dataclasses.replace(m, length=WGMMA_ROWS), dataclasses.replace(self.n, length=width)
 
-        def slab(view: View) -> Stage | None:
+        def slab(view: Access) -> Stage | None:
             array = Arrangement(view, tuple(range(len(view.dims))), view)
             return Stage.of(array, width * view.dtype.itemsize, rows, columns, self.padded(m, self.n), None)
 
-        return {name: slab(View(name, self.stored, dtype)) for name, dtype in self.ending.dtypes.items()}
+        return {name: slab(Access(name, self.stored, dtype)) for name, dtype in self.ending.dtypes.items()}
 
     @functools.cached_property
     def results(self) -> dict[str, Stage]:

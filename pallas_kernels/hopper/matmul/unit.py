@@ -27,7 +27,7 @@ from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Gpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Array, Operands, Product, Results
-from pallas_kernels.problems.contraction import View
+from pallas_kernels.problems.contraction import Access
 from pallas_kernels.problems.geometry import cdiv, round_up
 
 Move = dict[str, int]  # From a thread's first element to another of its own.
@@ -167,7 +167,7 @@ def _multiply(
     wanted = [is_wanted, *(point[axis] < limit for axis, limit in limits.items() if axis != inner)]
     loaded: dict[tuple[object, ...], jax.Array] = {}
 
-    def load(view: View, move: Move) -> jax.Array:
+    def load(view: Access, move: Move) -> jax.Array:
         key = view.name, *(sum(move.get(axis, 0) * factor for axis, factor in dim.terms) for dim in view.dims)
         if key not in loaded:
             here, along = _moved(point, move), (axes.n, lanes.width)

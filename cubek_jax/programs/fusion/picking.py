@@ -1,0 +1,82 @@
+"""Writes the gather of one element from each row, and its transpose, as comparisons with an iota.
+
+That is how a loss picks each example's label. As maps and a reduction, neither needs the rows in memory.
+"""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.strided import Shape
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.jaxprs import Equation, Jaxpr
+
+_Mode = lax.GatherScatterMode
+
+
+def gather(equation: Equation) -> Jaxpr | None:
+    """A jaxpr for a `gather`, if it is of that kind."""
+    numbers, sizes = equation.params["dimension_numbers"], equation.params["slice_sizes"]
+    batching = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+
+    def picked(axis: int, x: jax.Array, indices: jax.Array) -> jax.Array:
+        is_picked = _is_picked(equation, x.shape, axis, indices)
+        values = jnp.where(is_picked, x, -np.inf).max(axis).ravel()
+        exists = (indices.ravel() >= 0) & (indices.ravel() <= _last(x.shape, axis, indices))
+        values = jnp.where(exists, values, equation.params["fill_value"]) if _drops(equation) else values
+        return values.astype(x.dtype).reshape(jaxprs.aval(equation.outvars[0]).shape)
+
+    return _traced(equation, picked, numbers.start_index_map, *batching) if set(sizes) == {1} else None
+
+
+def scatter_add(equation: Equation) -> Jaxpr | None:
+    """A jaxpr for a `scatter-add`, if it is of that kind."""
+    numbers, (_, indices, updates) = equation.params["dimension_numbers"], jaxprs.avals(equation.invars)
+    batching = numbers.operand_batching_dims, numbers.scatter_indices_batching_dims
+
+    def added(axis: int, x: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+        return jnp.where(_is_picked(equation, x.shape, axis, indices), x + _by_row(updates, x.shape, axis), x)
+
+    is_single = updates.size == indices.size
+    return _traced(equation, added, numbers.scatter_dims_to_operand_dims, *batching) if is_single else None
+
+
+def _traced(
+    equation: Equation, function: Callable[..., jax.Array], indexed: Shape, batch: Shape, index_batch: Shape
+) -> Jaxpr | None:
+    """The function's jaxpr, if there is one index for each row, and the two lie in one order."""
+    x, indices, *_ = avals = jaxprs.avals(equation.invars)
+    rows = [axis for axis, size in enumerate(x.shape) if size > 1 and axis not in indexed]
+    pairs = [pair for pair in zip(batch, index_batch, strict=True) if pair[0] in rows]
+    is_in_order = [axis for axis, _ in sorted(pairs, key=lambda pair: pair[1])] == rows
+    if not (len(indexed) == 1 and is_in_order and indices.size * x.shape[indexed[0]] == x.size):
+        return None
+    is_known = equation.params["mode"] in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS)
+    if not (is_known and x.dtype in dtypes.FLOATS and x.shape[indexed[0]] <= np.iinfo(np.int32).max):
+        return None
+    return jax.make_jaxpr(functools.partial(function, indexed[0]))(*avals)
+
+
+def _drops(equation: Equation) -> bool:
+    return equation.params["mode"] == _Mode.FILL_OR_DROP
+
+
+def _last(shape: Shape, axis: int, indices: jax.Array) -> np.ndarray:
+    """The last place on the axis that the indices' dtype can hold."""
+    return np.array(min(shape[axis] - 1, jnp.iinfo(indices.dtype).max), indices.dtype)
+
+
+def _is_picked(equation: Equation, shape: Shape, axis: int, indices: jax.Array) -> jax.Array:
+    clipped = jnp.clip(indices, 0, _last(shape, axis, indices))
+    places = clipped.astype(np.int32)
+    places = jnp.where(clipped == indices, places, -1) if _drops(equation) else places
+    return lax.broadcasted_iota(np.int32, shape, axis) == _by_row(places, shape, axis)
+
+
+def _by_row(values: jax.Array, shape: Shape, axis: int) -> jax.Array:
+    return values.reshape(*shape[:axis], 1, *shape[axis + 1 :])
