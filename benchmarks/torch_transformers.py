@@ -1,4 +1,4 @@
-"""The layers of transformer_layers.py in PyTorch, with its fused attention, and as rivals in three engines."""
+"""The layers of transformer_layers.py in PyTorch, with its fused attention, as rivals in three engines."""
 
 import io
 import warnings

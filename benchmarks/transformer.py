@@ -1,4 +1,4 @@
-"""Unchanged transformers, and attention alone, under `ck.jit` beside `jax.jit`, PyTorch, ONNX Runtime and OpenVINO.
+"""Transformers and attention alone under `ck.jit`, beside `jax.jit`, PyTorch, ONNX Runtime and OpenVINO.
 
 pip install ".[peers]" && pip install --no-deps openvino
 python -m benchmarks.transformer --workloads=inference,training,attention

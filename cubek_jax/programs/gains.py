@@ -72,14 +72,18 @@ class Op(NamedTuple):
         return Op(equation.primitive, tuple(equation.params.items()), tuple(operands), result)
 
 
-def gains(op: Op, is_fused: bool, is_laid_out: bool = False) -> bool:
-    """Whether to take an op from XLA. If a kernel has laid its operand out, our transposes cancel."""
+def gains(op: Op, is_fused: bool, is_laid_out: bool = False, transposed: int = 0) -> bool:
+    """Whether to take an op from XLA. If a kernel has laid its operand out, our transposes cancel.
+
+    So many elements of a dot's operands are `transposed` on their way to it. XLA copies those, and we do not.
+    """
     is_dot, examples = op.primitive is primitives.dot_general_p, traces.mapped_size()
     if not is_dot and examples * max(aval.size for aval in (op.result, *op.operands)) <= TINY:
         return True
     theirs = on_xla(op)
     if op.primitive is primitives.reduce_window_sum_p and theirs["tap"] > _LONGEST_WINDOW * op.result.size:
         return True
+    theirs["element transposed"] += is_dot * transposed
     allowed = _priced(theirs) - is_dot * _FEWEST_CYCLES_SAVED / examples
     if allowed <= 0:
         return False

@@ -122,7 +122,16 @@ def _accelerated(jaxpr: Jaxpr, algorithm: str, *arguments: jax.Array) -> Sequenc
 
 @traces.own_settings()
 def _fused(jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, *arguments: jax.Array) -> Sequence[jax.Array]:
-    from cubek_jax.programs.fusion import absorbing, capturing, chaining, kernels, reading, running, widening
+    from cubek_jax.programs.fusion import (
+        absorbing,
+        capturing,
+        chaining,
+        kernels,
+        placing,
+        reading,
+        running,
+        widening,
+    )
 
     # The program may have been traced, as a whole or in part, under another setting than the present one.
     with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)), traces.one_traceback():
@@ -132,6 +141,7 @@ def _fused(jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, *arguments: jax.A
         elif arguments:  # A program without any is shown as it runs, that one time.
             capturing.precompute(graph, capturing.blank)
         chaining.chain_products(graph)
+        placing.place(graph)
         shapes = jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars)
         return running.run(graph, kernels.kernels(graph), launch, arguments, shapes)
 

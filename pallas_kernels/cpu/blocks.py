@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
@@ -58,7 +59,7 @@ class Span(NamedTuple):
 class Blocked:
     """A free reshape of an array, and the block of it that each grid point sees.
 
-    An input with `strides` is a view of a flat array, from `offset` on. Machine code reads it where it lies.
+    With `strides` it is a view of a flat array, from `offset` on. Machine code finds it where it lies.
     """
 
     spans: tuple[Span, ...]
@@ -82,12 +83,10 @@ class Blocked:
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def gathered(self, array: jax.Array, further: jax.typing.ArrayLike) -> jax.Array:
-        """The view as an array of its own, for the interpreter. It starts `further` on than its offset."""
-        if not self.strides:
-            return array.reshape(self.shape)
+    def places(self, further: jax.typing.ArrayLike) -> jax.Array:
+        """For the interpreter, where a view's elements lie. It starts `further` on than its offset."""
         places = np.tensordot(list(map(value, self.strides)), np.indices(self.shape), 1) + value(self.offset)
-        return array.ravel()[places.astype(np.int32) + further]
+        return jnp.add(places.astype(np.int32), further)
 
     def spec(self, locate: Locate, traced: Callable[[Index], int]) -> pl.BlockSpec:
         """The compiler's BlockSpec, which says only whether there is padding. `traced` gives each length."""
@@ -122,6 +121,18 @@ class Blocked:
             for length, low in zip(lengths, lows, strict=True)
         ]
         return pl.BlockSpec(block, index_map)
+
+
+class Placed(NamedTuple):
+    """Where an output that is a view lies: in a `result` of `size`, which other outputs may share.
+
+    `base` names an operand that becomes this result, and `offset` one that moves the view.
+    """
+
+    result: str
+    size: Index
+    base: str | None
+    offset: str | None
 
 
 def blocked_leaves(tree: object) -> list[Blocked]:

@@ -17,7 +17,7 @@ from jax.tree_util import Partial
 
 from pallas_kernels import native
 from pallas_kernels.cpu import dynamic
-from pallas_kernels.cpu.blocks import Blocked, Coordinates, blocked_leaves, is_blocked
+from pallas_kernels.cpu.blocks import Blocked, Coordinates, Placed, blocked_leaves, is_blocked
 from pallas_kernels.cpu.dynamic import Dynamic, Slot, Structure
 from pallas_kernels.errors import CompileError, SetupError
 from pallas_kernels.language.indices import Index, Traced
@@ -52,6 +52,7 @@ class Kernel(NamedTuple):
       lanes: the elements in a vector.
       sequential: how many of the grid's last axes one program walks in order. The others are parallel.
       edges_apart: as in `native.lower`, for a kernel that reads its blocks in its innermost loop.
+      placed: the outputs that are views.
     """
 
     body: Partial
@@ -63,6 +64,21 @@ class Kernel(NamedTuple):
     scratch: Mapping[str, Blocked] = {}
     sequential: int = 0
     edges_apart: bool = False
+    placed: Mapping[str, Placed] = {}
+
+    @property
+    def results(self) -> list[str]:
+        """The outputs that have arrays of their own, in the order of the call's results."""
+        return sorted(
+            name for name in self.outputs if name not in self.placed or self.placed[name].result == name
+        )
+
+    @property
+    def bases(self) -> dict[str, str]:
+        """The results that take the place of an operand, with its name. Those follow the call's inputs."""
+        return {
+            name: base for name in self.results if name in self.placed and (base := self.placed[name].base)
+        }
 
     def interpreted(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         """Runs the kernel under Pallas' interpreter, from its inputs' leaves to its outputs'."""
@@ -92,9 +108,16 @@ class Kernel(NamedTuple):
                 number: [
                     each.number if isinstance(each, Slot) else None for each in (array.offset, *array.strides)
                 ]
-                for number, array in enumerate(blocked_leaves(self.inputs))
+                for number, array in enumerate(blocked_leaves((self.inputs, self.outputs)))
                 if array.strides
             },
+            results=native.Results(
+                tuple(
+                    self.results.index(self.placed[name].result if name in self.placed else name)
+                    for name in sorted(self.outputs)
+                ),
+                len(self.bases),
+            ),
         )
 
     def _pallas_call(
@@ -170,36 +193,66 @@ class Launcher:
 
     def __call__(self, call: Call, inputs: Operands[jax.Array]) -> Results:
         """Runs a call on `inputs`, which may have more than it takes."""
+        kernel, (structure, sizes) = call.kernel, call.split(self.device)
         packed = {name: pack(plain(inputs[name])) for name, pack in call.packers.items()}
-        arrays = jax.tree.leaves({name: packed.get(name, inputs[name]) for name in call.kernel.inputs})
-        outputs, names = jax.tree.flatten(call.kernel.outputs, is_blocked)
-        structure, sizes = call.split(self.device)
+        arrays = jax.tree.leaves({name: packed.get(name, inputs[name]) for name in kernel.inputs})
+        bases = {name: plain(inputs[base]) for name, base in kernel.bases.items()}
         # What is added to a view's offset at run time, by the identity of that size.
-        further = {
-            id(plain(array).offset): plain(inputs[offset_of(name)])
-            for name, array in call.kernel.inputs.items()
-            if offset_of(name) in inputs
+        views = [(array, offset_of(name)) for name, array in kernel.inputs.items()]
+        views += [(kernel.outputs[name], placed.offset or "") for name, placed in kernel.placed.items()]
+        further = {id(plain(array).offset): plain(inputs[name]) for array, name in views if name in inputs}
+        types = {
+            name: jax.ShapeDtypeStruct([dynamic.value(kernel.placed[name].size)], kernel.outputs[name].dtype)
+            if name in kernel.placed
+            else _struct(kernel.outputs[name])
+            for name in kernel.results
         }
+        types |= {name: jax.ShapeDtypeStruct(base.shape, base.dtype) for name, base in bases.items()}
         if self.interprets:
-            pairs = zip(blocked_leaves(call.kernel.inputs), arrays, strict=True)
-            arrays = [blocked.gathered(array, further.get(id(blocked.offset), 0)) for blocked, array in pairs]
-            return jax.tree.unflatten(names, dynamic.with_constants(structure, sizes)[1].interpreted(*arrays))
+            bases = {name: jnp.zeros_like(types[name]) for name in kernel.placed if name in types} | bases
+            return _interpreted(kernel, dynamic.with_constants(structure, sizes)[1], arrays, bases, further)
         code = _code(structure, len(sizes), self.settings, jax.enable_x64.value)
-        # Machine code sees only addresses, and XLA would compute a small array again for each of its shapes.
-        flat = [lax.reshape(array, (array.size,)) for array in arrays]
         numbers: jax.typing.ArrayLike = np.array([size.value for size in sizes], np.int32)
         for slot, size in enumerate(sizes):
             numbers = jnp.asarray(numbers).at[slot].add(further[id(size)]) if id(size) in further else numbers
-        types = list(map(_struct, outputs))
+        # Machine code sees only addresses, and XLA would compute a small array again for each of its shapes.
+        operands = [numbers, *(lax.reshape(array, (array.size,)) for array in arrays), *bases.values()]
+        aliases = {1 + len(arrays) + i: kernel.results.index(name) for i, name in enumerate(bases)}
         try:
             if self.defers:
                 code.start()
-                results = ffi.call_later(functools.partial(code.package, call.name), types, numbers, *flat)
+                results = ffi.call_later(
+                    functools.partial(code.package, call.name), [*types.values()], operands, aliases
+                )
             else:
-                results = ffi.call(code.package(call.name), types, numbers, *flat)
+                results = ffi.call(code.package(call.name), [*types.values()], operands, aliases)
         except CompileError as error:
             raise SetupError(f"{call.name} cannot be compiled for the CPU: {error}") from None
-        return jax.tree.unflatten(names, results)
+        return dict(zip(types, results, strict=True))
+
+
+def _interpreted(
+    kernel: Kernel,
+    filled: Kernel,
+    arrays: Sequence[jax.Array],
+    bases: Results,
+    further: Mapping[int, jax.Array],
+) -> Results:
+    """Interprets a kernel, which is `filled` with its sizes. Each view is an array of its own meanwhile."""
+
+    def places(view: Blocked) -> jax.Array:
+        return view.places(further.get(id(view.offset), 0))
+
+    pairs = zip(blocked_leaves(kernel.inputs), arrays, strict=True)
+    given = filled.interpreted(
+        *(x.ravel()[places(own)] if own.strides else x.reshape(own.shape) for own, x in pairs)
+    )
+    results = dict(zip(sorted(kernel.outputs), given, strict=True))
+    for name, placed in kernel.placed.items():
+        bases[placed.result] = (
+            bases[placed.result].ravel().at[places(kernel.outputs[name])].set(results.pop(name))
+        )
+    return results | bases
 
 
 @functools.cache

@@ -7,13 +7,14 @@ from pallas_kernels.native.fields import top_field
 from pallas_kernels.native.hints import SUBROUTINE, fence, follows, prefetch, prefetch_queued, queue
 from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings
 from pallas_kernels.native.library import FUNCTIONS as SCALAR_FUNCTIONS
-from pallas_kernels.native.sizes import BOUND, size
+from pallas_kernels.native.sizes import BOUND, Results, size
 
 __all__ = [
     "BOUND",
     "SCALAR_FUNCTIONS",
     "SUBROUTINE",
     "Kernel",
+    "Results",
     "Settings",
     "configure",
     "fence",

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import jax
 from jax.extend import core
 from jax.interpreters import mlir
+from jax.typing import ArrayLike
 from jaxlib.mlir import ir
 
 from pallas_kernels.errors import SetupError
@@ -69,31 +70,41 @@ def _shared_parts(target: Target) -> tuple[bytes, bytes]:
     return zlib.compress(processor), zlib.compress(runtime)
 
 
+Types = Sequence[jax.ShapeDtypeStruct]
+
+
 def call(
-    kernel: Package, outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.typing.ArrayLike
+    kernel: Package, outputs: Types, arrays: Sequence[ArrayLike], aliases: Mapping[int, int]
 ) -> Sequence[jax.Array]:
+    """Calls a kernel. `aliases` has, by number, the arrays that it updates in place, and the output of each."""
     register()
-    return jax.ffi.ffi_call(TARGET, outputs)(*arrays, **kernel._asdict())
+    return jax.ffi.ffi_call(TARGET, outputs, input_output_aliases=dict(aliases))(*arrays, **kernel._asdict())
 
 
 _call_later = core.Primitive("cubek_call")
 _call_later.multiple_results = True
-_call_later.def_abstract_eval(lambda *_, kernel, outputs: outputs)
+_call_later.def_abstract_eval(lambda *_, kernel, outputs, aliases: outputs)
 
 
 def call_later(
-    kernel: Callable[[], Package], outputs: Sequence[jax.ShapeDtypeStruct], *arrays: jax.typing.ArrayLike
+    kernel: Callable[[], Package], outputs: Types, arrays: Sequence[ArrayLike], aliases: Mapping[int, int]
 ) -> Sequence[jax.Array]:
     """Like `call`, in a program that is about to be lowered. Only then is the package asked for."""
     avals = tuple(jax.core.ShapedArray(output.shape, output.dtype) for output in outputs)
-    return _call_later.bind(*arrays, kernel=kernel, outputs=avals)
+    return _call_later.bind(*arrays, kernel=kernel, outputs=avals, aliases=tuple(aliases.items()))
 
 
 def _lower(
-    lowering: mlir.LoweringRuleContext, *arrays: ir.Value, kernel: Callable[[], Package], outputs: object
+    lowering: mlir.LoweringRuleContext,
+    *arrays: ir.Value,
+    kernel: Callable[[], Package],
+    outputs: object,
+    aliases: Sequence[tuple[int, int]],
 ) -> Sequence[ir.Value | Sequence[ir.Value]]:
     register()
-    return jax.ffi.ffi_lowering(TARGET)(lowering, *arrays, **kernel()._asdict())
+    return jax.ffi.ffi_lowering(TARGET, operand_output_aliases=dict(aliases))(
+        lowering, *arrays, **kernel()._asdict()
+    )
 
 
 mlir.register_lowering(_call_later, _lower)

@@ -10,6 +10,7 @@ import jax
 
 from pallas_kernels.errors import CompileError
 from pallas_kernels.native import ffi, targets, unrolling
+from pallas_kernels.native.sizes import Results
 from pallas_kernels.native.targets import Target
 from pallas_kernels.problems.arrays import Shaped
 from pallas_kernels.support import jaxprs
@@ -69,7 +70,7 @@ class Kernel:
     def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         if _types(arrays) != self.inputs:
             raise TypeError(f"the kernel {self.name} was compiled for {self.inputs}, not {_types(arrays)}")
-        return ffi.call(self._package, self.outputs, *arrays)
+        return ffi.call(self._package, self.outputs, arrays, {})
 
     @functools.cached_property
     def _package(self) -> ffi.Package:
@@ -98,6 +99,7 @@ def lower(
     edges_apart: bool = False,
     slots: Sequence[int] | None = None,
     views: Mapping[int, Sequence[int | None]] | None = None,
+    results: Results | None = None,
 ) -> Kernel:
     """Translates a `pallas_call`.
 
@@ -114,8 +116,9 @@ def lower(
       edges_apart: whether the kernel is translated twice, so that blocks inside their arrays have no guard.
       slots: for a trusted kernel that takes a vector of sizes before its inputs, which of them each `BOUND`
         stands for: in the grid, then in each array's shape and its block's, and then in those of scratch.
-      views: for each input of such a kernel that is a strided view, by number, the sizes that are its offset
+      views: for each array of such a kernel that is a strided view, by number, the sizes that are its offset
         and its strides. None is a stride of 1.
+      results: where its outputs lie, if they are not the results of its call one by one.
     """
     from pallas_kernels.native import program  # It imports Pallas, which is slow.
 
@@ -130,7 +133,15 @@ def lower(
     if not trusted:
         unrolling.check(equation.params["jaxpr"], lanes)
     options = program.Options(
-        lanes, using.target, using.checked, trusted, cycles, edges_apart, slots, views or {}
+        lanes,
+        using.target,
+        using.checked,
+        trusted,
+        cycles,
+        edges_apart,
+        slots,
+        views or {},
+        results or Results(tuple(range(len(equation.outvars))), 0),
     )
     with traces.own_settings():
         ir, subroutines = program.module(equation.params, semantics, options)

@@ -18,7 +18,7 @@ from pallas_kernels.native import halves, memory, prefetching, subroutines, tran
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import ATTRIBUTES, Builder, Vec
 from pallas_kernels.native.memory import Ref
-from pallas_kernels.native.sizes import BOUND
+from pallas_kernels.native.sizes import BOUND, Results
 from pallas_kernels.native.subroutines import Argument, Subroutine
 from pallas_kernels.native.targets import Target
 from pallas_kernels.native.values import I32, Value
@@ -46,6 +46,7 @@ class Options(NamedTuple):
     edges_apart: bool
     slots: Sequence[int] | None
     views: Mapping[int, Sequence[int | None]]
+    results: Results
 
 
 class _Shapes:
@@ -143,8 +144,9 @@ def _handler(builder: Builder, call: Parameters, parallel: Sequence[int], option
             str(options.target.device.workers(cost.bytes_accessed, cost.flops, options.cycles)), "i64"
         )
     counts = programs, builder.intrinsic("smin", workers, programs), shapes.scratch_starts(builder)[-1]
+    poisons = options.checked and not options.results.aliased
     launch = builder.call(
-        "launch", "ptr", frame, Vec("@program", "ptr"), *counts, Vec(str(int(options.checked)), "i1")
+        "launch", "ptr", frame, Vec("@program", "ptr"), *counts, Vec(str(int(poisons)), "i1")
     )
     builder.do(f"ret {builder.effect(launch, 'ptr')}")
 
@@ -168,7 +170,9 @@ def _program(builder: Builder, call: Parameters, parallel: Sequence[int], option
     sizes = _NO_SIZES if options.slots is None else builder.at_entry("load ptr, ptr %buffers", "ptr")
     shapes = _Shapes(builder, call, options.slots, sizes)
     *starts, end = shapes.scratch_starts(builder)
-    numbers = [i + (options.slots is not None) for i in range(len(shapes.blocks))]
+    first, inputs = options.slots is not None, call["grid_mapping"].num_inputs
+    outputs = (inputs + options.results.aliased + number for number in options.results.numbers)
+    numbers = [first + number for number in (*range(inputs), *outputs)]
     slots = [builder.pure(f"getelementptr ptr, ptr %buffers, i64 {number}", "ptr") for number in numbers]
     arguments = [builder.effect(f"load ptr, {slot}", "ptr") for slot in slots]
     arguments += [builder.pure(f"getelementptr i8, ptr %scratch, {start}", "ptr") for start in starts]

@@ -3,6 +3,8 @@
 The first of them is the threads that are worth waking.
 """
 
+from typing import NamedTuple
+
 import jax
 import numpy as np
 from jax.extend import core
@@ -20,3 +22,10 @@ def size(slot: int) -> jax.Array:
 _SCALAR = jax.core.ShapedArray((), np.int32)
 _size = core.Primitive("size")
 _size.def_abstract_eval(lambda slot: _SCALAR)
+
+
+class Results(NamedTuple):
+    """Which of a call's results each output lies in. So many operands after the inputs are `aliased` to some."""
+
+    numbers: tuple[int, ...]
+    aliased: int

@@ -41,7 +41,7 @@ class Expand:
 
 @dataclasses.dataclass(frozen=True)
 class Apply:
-    """An elementwise operation. Unless it `is_rounded`, an addition that reads it may be contracted with it."""
+    """An elementwise operation. Unless it `is_rounded`, it may be contracted with an addition."""
 
     operation: Operation
     sources: tuple[Source, ...]

@@ -45,12 +45,26 @@ class Term(NamedTuple):
         return self.view.count < self.array.size or self.view.order != sorted(self.view.order)
 
 
+class Target(NamedTuple):
+    """A view of a larger array, which a store writes to.
+
+    Attributes:
+      home: the number of the first output that writes to this array, whose result it is.
+      has_base: whether the array is an operand too, and keeps the rest of its values.
+    """
+
+    term: Term
+    home: int
+    has_base: bool
+
+
 class Output(NamedTuple):
     """What becomes of a result of the formula. A reduction runs along the axes that `broadcast` lacks."""
 
     kind: Kind
     dtype: np.dtype
     broadcast: Strided
+    target: Target | None = None
 
     @property
     def accumulator(self) -> np.dtype:
@@ -75,7 +89,13 @@ class Sweep:
 
     @functools.cached_property
     def cuts(self) -> Cuts:
-        return cuts_in([term.view for term in self.terms] + [output.broadcast for output in self.sinks])
+        terms = [*self.terms, *(target.term for target in self.targets.values())]
+        return cuts_in([term.view for term in terms] + [output.broadcast for output in self.sinks])
+
+    @property
+    def targets(self) -> dict[str, Target]:
+        """The targets, by the names of their outputs."""
+        return {output.names(i)[0]: output.target for i, output in enumerate(self.sinks) if output.target}
 
     @property
     def shape(self) -> Shape:
@@ -90,14 +110,22 @@ class Sweep:
 
     @property
     def operands(self) -> dict[str, Array]:
-        return operands_of(self.terms)
+        operands = operands_of(self.terms)
+        for name, (term, _, has_base) in self.targets.items():
+            if name in self.results:
+                operands |= {base_of(name): term.array} if has_base else {}
+                operands |= {offset_of(name): Array((), dtypes.INT32)} if term.has_offset else {}
+        return operands
 
     @property
     def results(self) -> dict[str, Array]:
         return {
-            name: Array((output.broadcast.count,), output.dtype)
+            name: output.target.term.array
+            if output.target
+            else Array((output.broadcast.count,), output.dtype)
             for i, output in enumerate(self.sinks)
             for name in output.names(i)
+            if not output.target or output.target.home == i
         }
 
     @property
@@ -120,6 +148,11 @@ def operands_of(terms: Sequence[Term]) -> dict[str, Array]:
 def offset_of(operand: str) -> str:
     """The name of the operand that has another's offset."""
     return f"{operand}.offset"
+
+
+def base_of(result: str) -> str:
+    """The name of the operand that a result takes the place of."""
+    return f"{result}.base"
 
 
 def reduction(kind: Kind, array: jax.Array, axes: Sequence[int]) -> list[jax.Array]:

@@ -324,7 +324,7 @@ def test_a_matmul_reads_a_transposed_factor_in_place(rows):
     def product(x, w):
         return jax.nn.relu(x.T @ w.T)
 
-    x, w = random((512, rows), (4096, 512))
+    x, w = random((512, rows), (2048, 512))
     assert not [work for work in ck.explain(ck.jit(product), x, w).works if work.op == "transpose"]
     np.testing.assert_allclose(ck.jit(product)(x, w), np.maximum(x.T @ w.T, 0), atol=1e-3)
 

@@ -19,7 +19,10 @@ class _Recorder(Launcher):
 
     def __call__(self, call, inputs):
         self.calls.append(call)
-        return {name: jnp.zeros(array.shape, array.dtype) for name, array in call.kernel.outputs.items()}
+        kernel = call.kernel
+        shapes = {name: kernel.outputs[name].shape for name in kernel.results}
+        shapes |= {placed.result: placed.size.value for placed in kernel.placed.values()}
+        return {name: jnp.zeros(shape, kernel.outputs[name].dtype) for name, shape in shapes.items()}
 
 
 def calls(plan):

@@ -55,22 +55,21 @@ def chain_products(graph: Graph) -> None:
         scope = nodes[0].scope
         choices = [
             (
-                fused.ALWAYS_CHAINED in scope and bool(region.of_rows),
+                bool(region.of_rows),
                 gains.saved_by_chains([stage.problem for stage in stages], _apart(region, stages)),
                 stages,
             )
             for region, stages in found
         ]
-        is_promised, saved, stages = max(choices, key=lambda choice: choice[:2], default=(False, 0, []))
-        if is_promised or saved > 0:
+        # A frame in which the reductions run along the columns is the one that keeps the most in cache.
+        reduces, saved, stages = max(choices, key=lambda choice: choice[:2], default=(False, 0, []))
+        if saved > 0 or (reduces and fused.ALWAYS_CHAINED in scope):
             for problem, operands, results in stages:
                 node = Node(results[0].number, Chained(problem), tuple(operands), (), SEVERAL, scope)
                 for number, result in enumerate(results):
                     result.op, result.operands = Pick(number), (node,)
             readers = graph.readers()
-    # A chain waits for all its operands, which may come later in the program than some of its results.
-    for number, node in enumerate(list(readers)):
-        node.number = number
+    graph.renumber()
 
 
 def _staged(region: Region) -> tuple[Region, list[_Stage]] | None:
@@ -118,7 +117,7 @@ class _Place(NamedTuple):
 
 
 class _Writer:
-    """Writes a region's chains, from the last to the first, since each may ask the earlier ones for values."""
+    """Writes a region's chains, from the last to the first, since each may ask earlier ones for values."""
 
     def __init__(self, region: Region) -> None:
         self.region, self.shape = region, region.frame.shape
@@ -342,7 +341,7 @@ class _Steps:
         )
 
     def _is_inlined(self, node: Node, strides: Strides) -> bool:
-        """Whether to compute a value from outside the region, as a mask, since that reads no more of memory."""
+        """Whether to compute a value from outside the region, such as a mask. It must read no more memory."""
         return self._is_wide(strides) and self.wide_bytes(node, strides, _DEEPEST_INLINED)[1]
 
     def _wide_bytes(self, node: Node, strides: Strides, depth: int) -> tuple[int, bool]:
@@ -359,7 +358,7 @@ class _Steps:
         return self.writer.has_rows(strides) and strides[-1] > 0
 
     def _is_rounded(self, node: Node) -> bool:
-        """Whether a product has several readers, here or in another stage, which must all get the same bits."""
+        """Whether a product has several readers, in any stage, which must all get the same bits."""
         readers = self.region.readers[node]
         while len(readers) == 1 and readers[0] and isinstance(readers[0].op, Move):
             readers = self.region.readers[readers[0]]

@@ -65,6 +65,17 @@ class Offset:
 
 
 @dataclasses.dataclass(frozen=True)
+class Put:
+    """An array with new values in a merged view. Its operands are those, any earlier array, and any offset.
+
+    If it `is_part` of a concatenation, the parts are disjoint, and nothing else reads the earlier array.
+    """
+
+    view: Strided
+    is_part: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Rearrange:
     """A primitive that pads, slices, reverses or joins operands of `shapes`."""
 
@@ -109,6 +120,7 @@ Op = (
     | Reduction
     | Move
     | Offset
+    | Put
     | Rearrange
     | Anchor
     | Chained
@@ -207,6 +219,11 @@ class Graph(NamedTuple):
         """The nodes that the results and effects need, each after its operands, and else by number."""
         needed = in_order([*self.effects, *self.results], lambda node: node.operands)
         return in_order(sorted(needed, key=lambda node: node.number), lambda node: node.operands)
+
+    def renumber(self) -> None:
+        """Numbers the nodes in order again, after a change that made some wait for later ones."""
+        for number, node in enumerate(self.nodes()):
+            node.number = number
 
     def readers(self) -> dict[Node, list[Node | None]]:
         """The readers of each needed node, in order. None stands for the program's caller."""

@@ -11,7 +11,7 @@ import operator
 from collections.abc import Collection, Iterable
 
 from cubek_jax.programs.fusion import storing
-from cubek_jax.programs.fusion.graph import Anchor, Map, Node, Readers, Reduction, in_order
+from cubek_jax.programs.fusion.graph import Anchor, Map, Node, Put, Readers, in_order
 from pallas_kernels.problems.strided import Cuts, Strided, cuts_in, shape_with
 
 # These bound the code of one kernel, and the reductions that it keeps in registers.
@@ -78,10 +78,7 @@ class _Grouping:
     def _sweep(self, node: Node) -> None:
         steps, leaves = expanded([node], self.inlined)
         arrays = [leaf for leaf, broadcast in leaves if broadcast.is_whole]
-        cuts = cuts_in(
-            [broadcast for _, broadcast in leaves]
-            + ([node.op.broadcast] if isinstance(node.op, Reduction) else [])
-        )
+        cuts = cuts_in(broadcast for _, broadcast in leaves) | storing.cuts_of_output(node)
         work = sum(step.op.operation.work for step in steps if isinstance(step.op, Map))
 
         def outside(group: Group) -> int:
@@ -89,8 +86,11 @@ class _Grouping:
             held = [
                 array for array in arrays if self.givers.get(array) is group and group in self.holders[array]
             ]
+            others = node.operands[1:] if isinstance(node.op, Put) else ()
+            if isinstance(node.op, Put) and node.op.is_part and others and self.givers[others[0]] is group:
+                others = ()  # One kernel may write several parts.
             return self._needs(
-                leaf for leaf, broadcast in leaves if not (broadcast.is_whole and leaf in held)
+                [*others, *(leaf for leaf, broadcast in leaves if not (broadcast.is_whole and leaf in held))]
             )
 
         def admits(group: Group) -> bool:
@@ -105,7 +105,7 @@ class _Grouping:
         self._join(group, node, outside(group))
         group.members.append(node)
         group.cuts, group.work = group.cuts | cuts, group.work + work
-        for array in arrays if isinstance(node.op, Reduction) else [*arrays, node]:
+        for array in [*arrays, node] if isinstance(node.op, Map) else arrays:
             self.holders[array] += [] if group in self.holders[array] else [group]
 
     def _started(self, anchor: Node | None) -> Group:

@@ -6,17 +6,29 @@ The graph keeps its copies. One that only kernels read is then never evaluated.
 import dataclasses
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from cubek_jax.programs.fusion import storing
-from cubek_jax.programs.fusion.graph import Argument, Move, Node, Offset, Opaque, Pick, Readers, Rearrange
+from cubek_jax.programs.fusion.graph import (
+    Argument,
+    Move,
+    Node,
+    Offset,
+    Opaque,
+    Pick,
+    Put,
+    Readers,
+    Rearrange,
+)
 from cubek_jax.programs.fusion.views import View
 from pallas_kernels.problems import Array, Sweep, dtypes
 from pallas_kernels.problems.geometry import MAX_AXIS
-from pallas_kernels.problems.strided import Cuts, Shape
+from pallas_kernels.problems.strided import Cuts, Shape, Strided
 from pallas_kernels.problems.sweep import Term
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
+
+AnyView = TypeVar("AnyView", bound=Strided)
 
 # A copy that is so many times smaller than its source is worth making, since the source may then be freed.
 _MUCH_SMALLER = 8
@@ -74,14 +86,13 @@ def source(node: Node, readers: Readers, fits: Callable[[Cuts], bool]) -> Source
 def may_read(view: View) -> bool:
     """Whether a view's array may stay in memory until it is read, and is small enough for int32 indices."""
     array = view.node
-    is_kept = isinstance(array.op, Argument) or is_updated(array) or array.size < _MUCH_SMALLER * view.count
+    is_kept = isinstance(array.op, Argument) or _is_updated(array) or array.size < _MUCH_SMALLER * view.count
     return is_kept and array.size <= MAX_AXIS
 
 
-def is_updated(node: Node) -> bool:
-    """Whether it is an array with a part replaced, such as a cache. XLA makes it in the place of the old one."""
-    giver = node.operands[0].op if node.op == Pick(0) else None
-    return isinstance(giver, Opaque) and giver.equation.primitive.name in ("dynamic_update_slice", "scatter")
+def _is_updated(node: Node) -> bool:
+    """Whether it is an array with a part replaced, such as a cache, which takes the place of the old one."""
+    return node.op == Pick(0) and is_named(node.operands[0], "dynamic_update_slice", "scatter")
 
 
 def origin(
@@ -105,7 +116,7 @@ def origin(
 
 def _may_update(node: Node) -> bool:
     only_read = "dot_general", "dynamic_slice", "gather"
-    return isinstance(node.op, Opaque) and node.op.equation.primitive.name not in only_read
+    return isinstance(node.op, Opaque | Put) and not is_named(node, *only_read)
 
 
 def _copy(node: Node) -> tuple[Node, Shape, Callable[[View], Source | None]] | None:
@@ -121,7 +132,7 @@ def _copy(node: Node) -> tuple[Node, Shape, Callable[[View], Source | None]] | N
     if not isinstance(node.op, Pick):
         return None
     (whole,) = node.operands
-    if _is_dynamic_slice(whole):
+    if is_named(whole, "dynamic_slice"):
         assert isinstance(whole.op, Opaque)
         shape, sizes = jaxprs.aval(whole.op.equation.invars[0]).shape, whole.op.equation.params["slice_sizes"]
         return (
@@ -138,18 +149,26 @@ def _copy(node: Node) -> tuple[Node, Shape, Callable[[View], Source | None]] | N
     return None
 
 
-def _is_dynamic_slice(node: Node) -> bool:
-    if not isinstance(node.op, Opaque) or node.op.equation.primitive.name != "dynamic_slice":
+def is_named(node: Node, *names: str) -> bool:
+    """Whether it is a plain equation of one of these primitives."""
+    if not isinstance(node.op, Opaque) or node.op.equation.primitive.name not in names:
         return False
     return jaxprs.is_understood(node.op.equation) and not traces.is_annotated(node.op.equation)
 
 
-def _sliced(view: View, ranges: Sequence[range], scalars: Sequence[Node] = ()) -> Source | None:
-    """The source for a slice of a view. `scalars`, one for each axis, may move it at run time."""
-    if not (sliced := view.sliced(ranges)):
+def sliced(
+    view: AnyView, ranges: Sequence[range], scalars: Sequence[Node] = ()
+) -> tuple[AnyView, tuple[Start, ...]] | None:
+    """A slice of a view, and where it starts. `scalars`, one for each axis, may move it at run time."""
+    if not (part := view.sliced(ranges)):
         return None
-    starts = map(Start, scalars, map(operator.sub, view.shape, sliced.shape), view.strides)
-    return Source(sliced, tuple(start for start in starts if start.limit and start.stride))
+    starts = map(Start, scalars, map(operator.sub, view.shape, part.shape), view.strides)
+    return part, tuple(start for start in starts if start.limit and start.stride)
+
+
+def _sliced(view: View, ranges: Sequence[range], scalars: Sequence[Node] = ()) -> Source | None:
+    found = sliced(view, ranges, scalars)
+    return Source(*found) if found else None
 
 
 def _ranges(op: Rearrange, result: int) -> list[range] | None:

@@ -16,14 +16,15 @@ from cubek_jax.programs.fusion.graph import (
     Map,
     Node,
     Pick,
+    Put,
     Readers,
     Reduction,
 )
 from cubek_jax.programs.fusion.grouping import Group, Leaf
-from pallas_kernels.problems import Chain, Fused, Problem, Product, Sweep, dtypes
+from pallas_kernels.problems import Array, Chain, Fused, Problem, Product, Sweep, dtypes
 from pallas_kernels.problems.formula import Formula, Source, Step
 from pallas_kernels.problems.strided import Cuts, Strided
-from pallas_kernels.problems.sweep import Output, Term
+from pallas_kernels.problems.sweep import Output, Target, Term
 
 
 class Kernel(NamedTuple):
@@ -78,7 +79,7 @@ def _ours(
 
 
 def _gains(members: Sequence[Node], read_from_memory: Collection[Node]) -> bool:
-    return gains.sweep_gains(
+    return any(isinstance(node.op, Put) for node in members) or gains.sweep_gains(
         size=max(node.size for node in (members[0], *members[0].operands)),
         results=sum(node in read_from_memory for node in members),
         is_update=not any(isinstance(node.op, Reduction) or node.is_activation for node in members),
@@ -95,13 +96,29 @@ def _read_from_memory(readers: Readers, inlined: Collection[Node], groups: Seque
     for node in reversed(list(readers)):
         reading = set().union(*(places[reader] if reader else {None} for reader in readers[node]))
         places[node] = reading if node in inlined else {homes.get(node) if storing.is_swept(node) else None}
-        if reading != {homes.get(node)}:
+        if reading != {homes.get(node)} or isinstance(node.op, Put):
             outside.add(node)
     return outside
 
 
 def _whole(node: Node) -> Leaf:
     return node, Strided.whole(node.size)
+
+
+def _target(node: Node, roots: Sequence[Node]) -> Target | None:
+    """Where a put goes. The parts of a concatenation that one sweep writes have the array of the first."""
+    if not isinstance(node.op, Put):
+        return None
+    first = node
+    while node.op.is_part and first.operands[1:] and first.operands[1] in roots:
+        first = first.operands[1]
+    # XLA would copy an array that is reshaped on its way to or from an update in place.
+    term = Term(
+        Array((node.size,) if node.op.is_part else node.shape, node.dtype),
+        node.op.view,
+        has_offset=len(node.operands) > 2,
+    )
+    return Target(term, roots.index(first), has_base=len(first.operands) > 1)
 
 
 class _Writer(NamedTuple):
@@ -170,18 +187,21 @@ class _Writer(NamedTuple):
             Step(op.operation, tuple(map(source, storing.broadcast_operands(node))))
             for node, op in maps.items()
         ]
-        swept = [root.operands[0] if isinstance(root.op, Reduction) else root for root in roots]
+        swept = [root.operands[0] if isinstance(root.op, Reduction | Put) else root for root in roots]
         # An anchor's sums come straight from its registers.
         rounded = [numbers[_whole(node)] for node in (*sums, *filter(self._is_rounded, maps))]
         formula = Formula(tuple(lines), tuple(numbers[_whole(node)] for node in swept), tuple(rounded))
         outputs = tuple(
             Output(root.op.kind, node.dtype, root.op.broadcast)
             if isinstance(root.op, Reduction)
-            else Output("store", node.dtype, Strided.whole(node.size))
+            else Output("store", node.dtype, Strided.whole(node.size), _target(root, roots))
             for root, node in zip(roots, swept, strict=True)
         )
         sweep = Sweep(formula, tuple(Term.of(node.dtype, broadcast) for node, broadcast in leaves), outputs)
-        return in_place.reading(sweep, [node for node, _ in leaves], self.readers, cuts)
+        sweep, operands = in_place.reading(sweep, [node for node, _ in leaves], self.readers, cuts)
+        for number, (root, output) in enumerate(zip(roots, outputs, strict=True)):
+            operands += root.operands[1:] if output.target and output.target.home == number else ()
+        return sweep, operands
 
     def _is_rounded(self, node: Node) -> bool:
         """Whether a product must be rounded, since it has several readers or is stored. All get one value."""
@@ -192,7 +212,7 @@ class _Writer(NamedTuple):
             yield from (
                 self._picks(root, output.names(i))
                 if output.kind == "moments"
-                else [(output.names(i)[0], root)]
+                else [(output.names(output.target.home if output.target else i)[0], root)]
             )
 
     def _picks(self, node: Node, names: Sequence[str]) -> Iterator[tuple[str, Node]]:

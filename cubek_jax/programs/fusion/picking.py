@@ -1,6 +1,7 @@
-"""Writes the gather of one element from each row, and its transpose, as comparisons with an iota.
+"""Writes some gathers and scatters in terms that kernels take.
 
-That is how a loss picks each example's label. As maps and a reduction, neither needs the rows in memory.
+A loss picks each example's label from its row. That and its transpose become comparisons with an iota, and then
+need no row in memory. A cache is written at one place, which is a `dynamic_update_slice`.
 """
 
 import functools
@@ -12,11 +13,13 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.geometry import MAX_AXIS
 from pallas_kernels.problems.strided import Shape
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.jaxprs import Equation, Jaxpr
 
 _Mode = lax.GatherScatterMode
+_MODES = _Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS
 
 
 def gather(equation: Equation) -> Jaxpr | None:
@@ -46,6 +49,36 @@ def scatter_add(equation: Equation) -> Jaxpr | None:
     return _traced(equation, added, numbers.scatter_dims_to_operand_dims, *batching) if is_single else None
 
 
+def scatter(equation: Equation) -> Jaxpr | None:
+    """A jaxpr for a `scatter`, if it writes one window."""
+    numbers, (x, indices, updates) = equation.params["dimension_numbers"], jaxprs.avals(equation.invars)
+    indexed, lengths = (
+        numbers.scatter_dims_to_operand_dims,
+        (updates.shape[i] for i in numbers.update_window_dims),
+    )
+    if numbers.operand_batching_dims or indices.size != len(indexed) or equation.params["mode"] not in _MODES:
+        return None
+    window = [1 if axis in numbers.inserted_window_dims else next(lengths) for axis in range(x.ndim)]
+
+    def updated(x: jax.Array, indices: jax.Array, updates: jax.Array) -> jax.Array:
+        given = dict(zip(indexed, indices.ravel(), strict=True))
+        starts, values = (
+            [given.get(axis, np.zeros((), indices.dtype)) for axis in range(x.ndim)],
+            updates.reshape(window),
+        )
+        if _drops(equation):
+            lasts = np.minimum(
+                [x.shape[axis] - window[axis] for axis in indexed], jnp.iinfo(indices.dtype).max
+            )
+            fits = ((indices.ravel() >= 0) & (indices.ravel() <= lasts.astype(indices.dtype))).all()
+            values = jnp.where(
+                fits, values, lax.dynamic_slice(x, starts, window, allow_negative_indices=False)
+            )
+        return lax.dynamic_update_slice(x, values, starts, allow_negative_indices=False)
+
+    return jax.make_jaxpr(updated)(x, indices, updates)
+
+
 def _traced(
     equation: Equation, function: Callable[..., jax.Array], indexed: Shape, batch: Shape, index_batch: Shape
 ) -> Jaxpr | None:
@@ -56,8 +89,7 @@ def _traced(
     is_in_order = [axis for axis, _ in sorted(pairs, key=lambda pair: pair[1])] == rows
     if not (len(indexed) == 1 and is_in_order and indices.size * x.shape[indexed[0]] == x.size):
         return None
-    is_known = equation.params["mode"] in (_Mode.CLIP, _Mode.FILL_OR_DROP, _Mode.PROMISE_IN_BOUNDS)
-    if not (is_known and x.dtype in dtypes.FLOATS and x.shape[indexed[0]] <= np.iinfo(np.int32).max):
+    if equation.params["mode"] not in _MODES or x.dtype not in dtypes.FLOATS or x.size > MAX_AXIS:
         return None
     return jax.make_jaxpr(functools.partial(function, indexed[0]))(*avals)
 

@@ -14,7 +14,7 @@ from cubek_jax.primitives import dispatch, fused, quantized
 from cubek_jax.primitives.base import Bound
 from cubek_jax.primitives.product import ProductPass
 from cubek_jax.programs import gains, lax_rules, marking, planes
-from cubek_jax.programs.fusion import arithmetic, dequantizing, moments, picking, views
+from cubek_jax.programs.fusion import arithmetic, dequantizing, moments, picking, storing, views
 from cubek_jax.programs.fusion.graph import (
     SEVERAL,
     Anchor,
@@ -312,6 +312,12 @@ def _scatter_add(reader: _Reader, equation: Equation, x: View, *others: View) ->
     return reader.inline(jaxpr, [x, *others]) if jaxpr else None
 
 
+@_rule("scatter")
+def _scatter(reader: _Reader, equation: Equation, x: View, *others: View) -> list[View] | None:
+    jaxpr = picking.scatter(equation) if x.size >= storing.SMALLEST else None
+    return reader.inline(jaxpr, [x, *others]) if jaxpr else None
+
+
 # Anchors.
 
 
@@ -319,9 +325,11 @@ def _scatter_add(reader: _Reader, equation: Equation, x: View, *others: View) ->
 def _lax_op(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
     """Reads one of lax's products or pools as passes, if that gains."""
     op = gains.Op.of(equation)
-    if not gains.gains(
-        op, is_fused=True, is_laid_out=any(operand.node.is_activation for operand in operands)
-    ):
+    is_laid_out = any(operand.node.is_activation for operand in operands)
+    transposed = sum(
+        x.size for x in operands if not x.is_dense and x.taken(reversed(range(len(x.axes)))).is_dense
+    )
+    if not gains.gains(op, True, is_laid_out, transposed):
         return None
     # lax reverses the weights for an input gradient. The adjoint pass does so again, and the two cancel.
     is_adjoint = op.primitive is lax.conv_general_dilated_p and bool(_reversal(operands[1].node))

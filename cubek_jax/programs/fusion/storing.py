@@ -8,7 +8,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from cubek_jax.programs.fusion.graph import Anchor, Map, Node, Readers, Reduction
+from cubek_jax.programs.fusion.graph import Anchor, Map, Node, Put, Readers, Reduction
 from pallas_kernels import native
 from pallas_kernels.problems import Pool, Product, Quantized
 from pallas_kernels.problems.formula import PRIMITIVES
@@ -37,13 +37,13 @@ def is_vectorised(node: Node) -> bool:
 
 
 def is_swept(node: Node) -> bool:
-    """Whether the kernels evaluate this map or reduction, and at least as fast as XLA."""
+    """Whether the kernels evaluate this map, reduction or put, and at least as fast as XLA."""
     if isinstance(node.op, Map) and is_vectorised(node):
         broadcasts = node.op.broadcasts
     elif isinstance(node.op, Reduction):
         broadcasts = (node.op.broadcast,)
     else:
-        return False
+        return isinstance(node.op, Put)
     size, cuts = broadcasts[0].size, cuts_in(broadcasts)
     is_by_channel = isinstance(node.op, Map) and not cuts
     return (is_by_channel or size >= SMALLEST) and size <= MAX_AXIS and has_shape(size, cuts)
@@ -79,9 +79,20 @@ def cuts_for(problem: Product | Pool, shape: Sequence[int]) -> Cuts:
 
 
 def broadcast_operands(node: Node) -> Iterator[tuple[Node, Strided]]:
-    """The operands of a map or a reduction, each with its broadcast."""
+    """The operands that a sweep reads for a map, a reduction or a put, each with its broadcast."""
     broadcasts = node.op.broadcasts if isinstance(node.op, Map) else [Strided.whole(node.operands[0].size)]
-    return zip(node.operands, broadcasts, strict=True)
+    return zip(node.operands, broadcasts, strict=False)
+
+
+def cuts_of_output(node: Node) -> Cuts:
+    """The cuts that a sweep needs in order to give a node, beside those of its operands."""
+    return (
+        node.op.broadcast.cuts
+        if isinstance(node.op, Reduction)
+        else node.op.view.cuts
+        if isinstance(node.op, Put)
+        else frozenset()
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +120,7 @@ def inlined(readers: Readers) -> set[Node]:
     expressions: dict[Node, _Expression] = {}
     for node in filter(swept.__contains__, readers):
         expression = _expression(node, expressions)
-        size = node.operands[0].size if isinstance(node.op, Reduction) else node.size
+        size = node.size if isinstance(node.op, Map) else node.operands[0].size
         is_too_long = expression.work > _LONGEST_FORMULA or len(expression.arrays) > _MOST_ARRAYS
         if is_too_long or not has_shape(size, expression.cuts):
             for operand in node.operands:
@@ -132,6 +143,7 @@ def _pinned(readers: Readers, swept: set[Node]) -> Iterator[Node]:
             yield from node.operands
         else:
             yield from (operand for operand, broadcast in broadcast_operands(node) if not broadcast.is_whole)
+            yield from node.operands[1:] if isinstance(node.op, Put) else ()
 
 
 def _users(readers: Readers, free: set[Node]) -> dict[Node, set[Node | None]]:
@@ -153,11 +165,7 @@ def _expression(node: Node, known: Mapping[Node, _Expression]) -> _Expression:
     operands = list(broadcast_operands(node))
     parts = [known[operand] for operand, _ in operands if operand in known]
     arrays = [operand for operand, broadcast in operands if broadcast.is_whole and operand not in known]
-    cuts = (
-        node.op.broadcast.cuts
-        if isinstance(node.op, Reduction)
-        else cuts_in(broadcast for _, broadcast in operands)
-    )
+    cuts = cuts_of_output(node) | cuts_in(broadcast for _, broadcast in operands)
     return _Expression(
         frozenset([node]).union(*(part.maps for part in parts)),
         frozenset(arrays).union(*(part.arrays for part in parts)),
@@ -173,7 +181,7 @@ def _is_worth_storing(node: Node, expression: _Expression, users: Mapping[Node, 
         return True
     kinds = [user.op for user in users[node] if user]
     # Its reductions will share one sweep.
-    loads = sum(isinstance(op, Map) for op in kinds) + any(isinstance(op, Reduction) for op in kinds)
+    loads = sum(isinstance(op, Map | Put) for op in kinds) + any(isinstance(op, Reduction) for op in kinds)
     again = loads * (expression.cost - node.dtype.itemsize)
     for anchor in users[node]:
         if anchor and isinstance(anchor.op, Anchor):

@@ -61,7 +61,7 @@ class Blocking:
 
     @property
     def widest(self) -> int:
-        """The elements in the widest panel of any matrix. No load or store runs further past an array's end."""
+        """The elements in the widest panel. No load or store runs further past an array's end."""
         return self.lanes * _most_vectors(self.device)
 
     @property
@@ -103,7 +103,7 @@ class Blocking:
         return round_up(round_up(self.problem.depths[product], self.partition(product).rows), self.lanes)
 
     def pitch(self, term: int, minor: int) -> int:
-        """The stride of the lines of a factor's chunk. An odd number of cache lines spreads them over the sets."""
+        """The stride of a staged factor's lines. An odd number of cache lines spreads them over the sets."""
         length = self.chunk if minor == COLUMNS else self.problem.terms[term].view.shape[DEPTH]
         unit = CACHE_LINE // self.problem.accumulator.itemsize
         return (cdiv(round_up(length, self.width), unit) | 1) * unit
@@ -140,7 +140,7 @@ class Blocking:
         return arrays
 
     def _stage(self, term: int) -> int:
-        """Room for a factor's chunk in either order, and for the lines that a last partition reads past it."""
+        """Room for a factor's chunk in either order, and for what a last partition reads past it."""
         depth = self.problem.terms[term].view.shape[DEPTH]
         return max(
             self.chunk * self.pitch(term, DEPTH), (depth + 1) * self.pitch(term, COLUMNS)
@@ -165,7 +165,7 @@ class Blocking:
         ]
         operations = sum(step.operation.work if isinstance(step, Apply) else 1 for step in swept)
         cycles = elements / self.lanes * operations * _OPERATION
-        # The bytes that a block goes through for each column, which come from L2 only if all its scratch fits.
+        # The bytes that a block goes through for each column. They are in L2 only if all its scratch fits.
         moved = sum(
             2 * self.block * buffer.dtype.itemsize
             for buffer in self.schedule.distinct_buffers
@@ -187,13 +187,17 @@ class Blocking:
         )
         beyond = speeds.share_beyond(held, speeds.USABLE_SHARE_OF_L2 * device.l2)
         cycles += blocks * visited * moved * beyond / device.l3_bytes_per_cycle
-        return cycles + blocks * _BLOCK + self.traffic / MEMORY_BYTES_PER_CYCLE
+        terms = ((problem.terms[number], axes) for number, axes in problem.term_axes.items())
+        read = sum(
+            x.view.count * x.array.dtype.itemsize * (visited / columns if COLUMNS in axes else 1)
+            for x, axes in terms
+        )
+        return cycles + blocks * _BLOCK + (read + self.written) / MEMORY_BYTES_PER_CYCLE
 
     @property
-    def traffic(self) -> int:
-        """The bytes of its arrays. Partial sums are written and read again."""
-        problem = self.problem
-        total = sum(term.view.count * term.array.dtype.itemsize for term in problem.terms)
+    def written(self) -> int:
+        """The bytes of its outputs. Partial sums are written and read again."""
+        problem, total = self.problem, 0
         for output in problem.outputs:
             axes = problem.axes_of(output.step)
             count = math.prod([*problem.shape[:-2], *(output.view.shape[axis] for axis in axes)])

@@ -405,7 +405,7 @@ class _Block:
         )
 
     def _window(self, name: str, extents: Mapping[int, Index], chunk: Index = 0) -> Window:
-        """A part of an array. `extents` has the axis that vectors run along, and then the one of the lines."""
+        """A part of an array. `extents` has the axis that vectors run along, and then that of the lines."""
         (along, length), (across, lines) = extents.items()
         corner = [chunk * self.layout.chunk if axis == COLUMNS else 0 for axis in (across, along)]
         return Window(
@@ -416,7 +416,7 @@ class _Block:
         matrices.load(self._window(name, extents, chunk), matrix, self.layout.lanes)
 
     def _staged(self, term: int, depth: Index, chunk: Index, lines: int) -> Scalars:
-        """Loads a chunk of a factor that has columns, in its own order. `lines` is the axis that is not summed."""
+        """Loads a chunk of a factor that has columns, in its own order. The axis `lines` is not summed."""
         name, pitch, stage = term_name(term), self.layout.pitches[term], self.scratch["stage"]
         extents, minor = {COLUMNS: self._length(chunk), DEPTH: depth}, self.layout.minors[name]
         width = self.layout.width

@@ -143,7 +143,7 @@ class _Describer:
 
 
 def _in_memory_order(view: Strided, axes: Sequence[int]) -> tuple[int, ...]:
-    """The axes, with any whose stride is 1 last. Failing that it is one of a single element, or the nearer."""
+    """The axes, with one of stride 1 last. Failing that, the last has one element, or the least stride."""
     return tuple(
         sorted(axes, key=lambda axis: (view.strides[axis] == 1, view.shape[axis] == 1, -view.strides[axis]))
     )

@@ -44,7 +44,7 @@ class Pass(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """A chain's steps, with any that skipping adds, and its passes. With `skipping`, the first finds the mask.
+    """A chain's steps, with any that skipping adds, and its passes. With `skipping` the first only looks.
 
     Attributes:
       buffers: for each step, where its values lie, if not only in registers.
@@ -120,7 +120,7 @@ class _Planner:
         for number in sorted(self.last_reads, key=lambda number: (self.givers[number], number)):
             step, given = self.steps[number], self.givers[number]
             own = Buffer(f"values{number}", step.dtype, self.last_reads[number] > given)
-            # A mask's terms must outlast a first attempt, and the last pass reads its buffers after its sweep.
+            # A mask's terms must outlast a first attempt, and the last pass reads buffers after its sweep.
             latest = given - (not isinstance(step, Apply) or given == len(self.passes) - 1)
             free = (
                 buffer

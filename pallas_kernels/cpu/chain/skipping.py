@@ -101,7 +101,7 @@ def _compared(primitive: core.Primitive, source: Source, bound: float, dtype: np
 
 
 class _Hidden:
-    """Evaluates the steps for a hidden column, from some that are `given`. A known value is one for each row."""
+    """Evaluates the steps for a hidden column, from some that are `given`. A known value has no columns."""
 
     def __init__(self, steps: Sequence[Step], mask: int, hiding: bool, given: Mapping[int, _Value]) -> None:
         self.steps, self.is_wide, self.mask, self.hiding = list(steps), by_columns(steps), mask, hiding
@@ -161,7 +161,7 @@ class _Hidden:
         )
 
     def _require_high(self, source: Source, dtype: np.dtype) -> None:
-        """Skips only if a value lies far above all the low ones, as it does unless its row is wholly masked."""
+        """Skips only if a value lies far above the low ones, as it does unless its row is wholly masked."""
         self.zeros.append(self._step(_compared(lax.le_p, source, _HIDES / 16, dtype)))
 
     def _step(self, step: Apply) -> int:

@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.cpu.blocks import Blocked, Span
+from pallas_kernels.cpu.blocks import Blocked, Placed, Span
 from pallas_kernels.cpu.dynamic import Dynamic, value
 from pallas_kernels.cpu.fusion import factors
 from pallas_kernels.language import loops
@@ -42,7 +42,7 @@ from pallas_kernels.problems import Results, dtypes
 from pallas_kernels.problems.formula import Formula
 from pallas_kernels.problems.geometry import cdiv
 from pallas_kernels.problems.strided import Shape, Strided
-from pallas_kernels.problems.sweep import COMBINE, NEUTRAL, Kind, Sweep, Term
+from pallas_kernels.problems.sweep import COMBINE, NEUTRAL, Kind, Sweep, Term, base_of, offset_of
 
 # Enough rows to make little of merging their reductions, and few enough for the prefetcher to follow each.
 _RUN = 8
@@ -155,7 +155,7 @@ class Blocks:
             Span(Dynamic(cdiv(size, length)), 1, ((along.terms[0][0], 1),)) if along.terms else Span.whole(1)
             for along, size, length in zip(self.spans, self.shape, self.block, strict=True)
         ]
-        return {
+        arrays = {
             name: Blocked(
                 tuple(
                     own if has else other
@@ -165,6 +165,21 @@ class Blocks:
             )
             for output in self.loops.outputs
             for name in output.names
+        }
+        return arrays | {
+            name: _strided(arrays[name], each.term.view) for name, each in self.sweep.targets.items()
+        }
+
+    def placed(self, prefix: str = "") -> dict[str, Placed]:
+        """The outputs that are views of larger arrays. The kernel's operands have this prefix."""
+        return {
+            name: Placed(
+                self.loops.outputs[home].names[0],
+                Dynamic(term.array.size),
+                prefix + base_of(self.loops.outputs[home].names[0]) if has_base else None,
+                prefix + offset_of(name) if term.has_offset else None,
+            )
+            for name, (term, home, has_base) in self.sweep.targets.items()
         }
 
     @property
@@ -186,6 +201,9 @@ class Blocks:
         """The sweep's results, from the partial ones."""
         results: Results = {}
         for wanted, output in zip(self.sweep.sinks, self.loops.outputs, strict=True):
+            if wanted.target:
+                results |= {name: partial[name] for name in output.names if name in partial}
+                continue
             parts = [partial[name] for name in output.names]
             axes = [axis for axis, has in enumerate(output.varies) if not has]
             if wanted.kind != "store" and parts[0].size > wanted.broadcast.count:
@@ -224,10 +242,13 @@ def blocked_term(term: Term, spans: Sequence[Span]) -> Blocked:
     """A term of a sweep whose elements are cut into blocks by these spans."""
     shape = tuple(value(along.size) for along in spans)
     own = Blocked(_broadcast_spans(spans, varying(term.view, shape)), term.array.dtype)
-    if not term.is_strided:
-        return own
-    strides = [Dynamic(stride) if stride > 1 else 1 for stride in term.view.strides_in(shape)]
-    return dataclasses.replace(own, strides=tuple(strides), offset=Dynamic(term.view.offset))
+    return _strided(own, term.view, shape) if term.is_strided else own
+
+
+def _strided(array: Blocked, view: Strided, shape: Shape | None = None) -> Blocked:
+    """The array as a view, whose own shape this is unless it is broadcast."""
+    strides = [Dynamic(stride) if stride > 1 else 1 for stride in view.strides_in(shape or array.shape)]
+    return dataclasses.replace(array, strides=tuple(strides), offset=Dynamic(view.offset))
 
 
 def _merged_moments(

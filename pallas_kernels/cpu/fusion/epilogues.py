@@ -97,7 +97,7 @@ def with_epilogue(kernel: Kernel, blocks: Blocks) -> Kernel:
     _, *named = ((f"epilogue.{name}", blocked) for name, blocked in blocks.operands.items())
     terms, scratch = dict(named), blocks.scratch
     whole = [name for name, term in zip(terms, sweep.terms[1:], strict=True) if term.view.is_whole]
-    stored = [name for name in sweep.results if name not in scratch]
+    stored = [name for name in blocks.partial_results if name not in scratch]
     if _fits_registers(sweep):
         finishing = _Finishing(blocks.loops.formula, dtype, stored, list(terms), blocks.loops.terms[1:])
         body = Partial(_in_registers, kernel.body, finishing, whole)
@@ -125,6 +125,7 @@ def with_epilogue(kernel: Kernel, blocks: Blocks) -> Kernel:
         inputs={**kernel.inputs, **terms},
         outputs=others | blocks.partial_results,
         scratch={**kernel.scratch, **scratch},
+        placed=blocks.placed("epilogue."),
     )
 
 

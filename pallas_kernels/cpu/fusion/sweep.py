@@ -77,6 +77,7 @@ def run(name: str, problem: Swept, operands: Operands[jax.Array], launcher: Laun
         blocks.partial_results,
         _lanes(sweep, launcher.device),
         blocks.scratch,
+        placed=blocks.placed(),
     )
     terms = {term: operands[own] for term, own in zip(sweep.operands, problem.operands, strict=True)}
     results = blocks.merged(launcher(Call(name, kernel, cycles=_cycles(sweep, launcher.device)), terms))

@@ -1,0 +1,105 @@
+"""Lets kernels write their results straight into a larger array: a concatenation, or a cache that is updated.
+
+It changes the graph in place.
+"""
+
+import itertools
+from collections.abc import Iterator
+
+from cubek_jax.programs.fusion import in_place, storing
+from cubek_jax.programs.fusion.graph import (
+    Anchor,
+    Chained,
+    Graph,
+    Map,
+    Move,
+    Node,
+    Opaque,
+    Pick,
+    Put,
+    Readers,
+    Rearrange,
+)
+from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.geometry import MAX_AXIS
+from pallas_kernels.problems.strided import Strided
+from pallas_kernels.support import jaxprs
+
+
+def place(graph: Graph) -> None:
+    readers, for_kernels = graph.readers(), set[Node]()
+    for node in reversed(list(readers)):
+        if any(
+            (reader and isinstance(reader.op, Anchor | Chained)) or reader in for_kernels
+            for reader in readers[node]
+        ):
+            is_copy = isinstance(node.op, Move | Pick | Rearrange) or in_place.is_named(
+                node, "dynamic_slice", _UPDATE
+            )
+            for_kernels |= {node} if is_copy else set()
+    for node in readers:
+        if node.op == Pick(0) and storing.SMALLEST <= node.size <= MAX_AXIS and node.dtype in _DTYPES:
+            giver = node.operands[0]
+            if isinstance(giver.op, Rearrange) and giver.op.operation.name == "concatenate":
+                _place_parts(node, giver, readers)
+            elif in_place.is_named(giver, _UPDATE) and node in for_kernels:
+                _place_update(node, giver, readers)
+    graph.renumber()
+
+
+_UPDATE = "dynamic_update_slice"
+_DTYPES = {*dtypes.FLOATS, *dtypes.INTEGERS}
+
+
+def _place_parts(node: Node, concatenation: Node, readers: Readers) -> None:
+    """Each part is stored in its place, if kernels compute all the parts, and for nothing else."""
+    parts = sorted(
+        zip(concatenation.operands, _views(concatenation), strict=True), key=lambda part: part[0].number
+    )
+    for part, view in parts:
+        is_computed = part.is_activation and (part.anchor or storing.is_swept(part))
+        if not (is_computed and len(readers[part]) == 1 and storing.has_shape(view.size, view.cuts)):
+            return
+    earlier: tuple[Node, ...] = ()
+    for part, view in parts:
+        node.op, node.operands = Put(view, is_part=True), (part, *earlier)
+        earlier = (Node(node.number, node.op, node.operands, node.shape, node.dtype, node.scope),)
+
+
+def _views(concatenation: Node) -> Iterator[Strided]:
+    """Where each operand lies in the result."""
+    assert isinstance(op := concatenation.op, Rearrange)
+    axis = dict(op.operation.parameters)["dimension"]
+    assert isinstance(axis, int)
+    ends = list(itertools.accumulate((shape[axis] for shape in op.shapes), initial=0))
+    whole = (*op.shapes[0][:axis], ends[-1], *op.shapes[0][axis + 1 :])
+    for start, end in itertools.pairwise(ends):
+        view = Strided.dense(whole).sliced(
+            [range(start, end) if i == axis else range(size) for i, size in enumerate(whole)]
+        )
+        assert view
+        yield view.merged
+
+
+def _place_update(node: Node, update: Node, readers: Readers) -> None:
+    """A kernel updates an array that kernels then read.
+
+    XLA would make the update once more for the shape in which they read it, in a copy of the whole array. It
+    would also widen all of an array of a half type.
+    """
+    assert isinstance(update.op, Opaque)
+    (base, values, *scalars), (whole, part, *_) = update.operands, jaxprs.shapes(update.op.equation.invars)
+    found = in_place.sliced(Strided.dense(whole), list(map(range, part)), scalars)
+    # One kernel must not read the array that it is updating.
+    is_read = any(reader and isinstance(reader.op, Anchor | Map) for reader in readers[base])
+    if (
+        found
+        and not is_read
+        and 0 < values.size < base.size
+        and storing.has_shape(values.size, found[0].cuts)
+    ):
+        view, starts = found
+        node.op, node.operands = (
+            Put(view.merged),
+            (values, base, *([in_place.offset(node, starts)] if starts else [])),
+        )
