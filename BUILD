@@ -25,7 +25,10 @@ py_binary(
 
 py_library(
     name = "benchmarks",
-    srcs = glob(["benchmarks/**/*.py"]) + ["examples/gpt2.py"],
+    srcs = glob(["benchmarks/**/*.py"]) + [
+        "examples/gpt2.py",
+        "examples/llama.py",
+    ],
     data = glob(["benchmarks/**/*.json*"]),
     deps = [":cubek_jax"],
 )
@@ -57,6 +60,7 @@ py_library(
         "matmul",
         "models",
         "pool",
+        "published",
         "quantized/matmul",
         "quantized/models",
         "transformer",

@@ -121,7 +121,7 @@ def attention(arrays: Sequence[np.ndarray], is_causal: bool, has_gradients: bool
     operands = [operand.requires_grad_(has_gradients) for operand in operands]
 
     def run() -> list[torch.Tensor]:
-        result = functional.scaled_dot_product_attention(*operands, is_causal=is_causal)
+        result = functional.scaled_dot_product_attention(*operands, is_causal=is_causal)  # type: ignore[misc]
         gradients = (
             torch.autograd.grad(result, operands, cotangent * result.detach()) if has_gradients else ()
         )

@@ -40,7 +40,7 @@ def _compiled(step: Callable[..., object], *arguments: object) -> harness.Rival:
 def model_case(spec: harness.Spec) -> harness.Case:
     shape, is_training, rng = SHAPES[spec["model"]], spec["family"] == "training", np.random.default_rng(0)
     graph, weights = nnx.split(Transformer(shape, nnx.Rngs(0)))
-    arrays = [rng.standard_normal(shape[:3], np.float32)]
+    arrays: list[np.ndarray] = [rng.standard_normal(shape[:3], np.float32)]
     if shape.mask == "padding":
         arrays.append(
             np.arange(shape.length) < rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))

@@ -2,7 +2,6 @@
 
 import json
 import pathlib
-from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import huggingface_hub
@@ -10,13 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
-import tokenizers
 from jax import lax
 from jax.typing import DTypeLike
 
 Weights = dict[str, jax.Array]
 Cache = list[jax.Array]  # Each layer's keys and then its values, as `[slots, key heads, depth]`.
-Model = Callable[[Weights, Cache, jax.Array, int], tuple[jax.Array, Cache]]
 
 
 class Config(NamedTuple):
@@ -34,19 +31,13 @@ class Config(NamedTuple):
         return self.hidden_size // self.num_attention_heads
 
 
-def download(
-    name: str, dtype: DTypeLike = jnp.float32
-) -> tuple[Config, Weights, tokenizers.CompiledTokenizer]:
-    config, weights, tokenizer = (
-        huggingface_hub.hf_hub_download(name, file)
-        for file in ("config.json", "model.safetensors", "tokenizer.json")
+def download(name: str, dtype: DTypeLike = jnp.float32) -> tuple[Config, Weights]:
+    config, weights = (
+        huggingface_hub.hf_hub_download(name, file) for file in ("config.json", "model.safetensors")
     )
     entries, stored = json.loads(pathlib.Path(config).read_bytes()), safetensors.numpy.load_file(weights)
-    return (
-        Config(*map(entries.get, Config._fields)),
-        {key.removeprefix("model."): jnp.asarray(array, dtype) for key, array in stored.items()},
-        tokenizers.Tokenizer.from_file(tokenizer).compile(),
-    )
+    arrays = {key.removeprefix("model."): jnp.asarray(array, dtype) for key, array in stored.items()}
+    return Config(*map(entries.get, Config._fields)), arrays
 
 
 def empty_cache(config: Config, slots: int, dtype: DTypeLike = jnp.float32) -> Cache:
@@ -89,14 +80,3 @@ def apply(
         hidden = jax.nn.silu(dense(f"layers.{i}.mlp.gate_proj", y)) * dense(f"layers.{i}.mlp.up_proj", y)
         x += dense(f"layers.{i}.mlp.down_proj", hidden)
     return dense("lm_head" if "lm_head.weight" in weights else "embed_tokens", norm("norm", x)), cache
-
-
-def generate(
-    model: Model, weights: Weights, cache: Cache, prompt: Sequence[int], start: int = 0
-) -> Iterator[int]:
-    """The likeliest next token, until the cache is full. `model` is a compiled `apply`, and may donate `cache`."""
-    tokens = list(prompt)
-    while start + len(tokens) <= len(cache[0]):
-        logits, cache[:] = model(weights, cache, jnp.int32(np.array(tokens)), start)
-        tokens, start = [int(np.asarray(logits)[-1].argmax())], start + len(tokens)
-        yield tokens[0]

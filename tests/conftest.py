@@ -39,6 +39,14 @@ def two_avx2_cores():
 
 
 @pytest.fixture
+def always_chained(monkeypatch):
+    """Makes fusion put a chain wherever it can, even one that is too small to repay it."""
+    from cubek_jax.programs import gains
+
+    monkeypatch.setattr(gains, "saved_by_chains", lambda chains, apart: 1 / len(chains))
+
+
+@pytest.fixture
 def prefer(monkeypatch):
     """Makes the CPU's routine of a name run wherever it accepts a problem, even one too small to repay it."""
     from pallas_kernels.cpu.routines import BACKEND, UNFUSED

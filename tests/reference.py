@@ -244,3 +244,21 @@ def max_unpool(y, indices, output_shape):
         return [dy.reshape(y.shape)]
 
     return x.reshape(*batch, *sizes, channels), vjp
+
+
+def attention(query, key, value, bias=0, mask=True, *, scale=None):
+    """The gradients are those of the first three. A masked logit is very low, and not infinite."""
+    group, scale = query.shape[2] // key.shape[2], scale or query.shape[-1] ** -0.5
+    keys, values = (np.repeat(x, group, 2) for x in (key, value))
+    logits = np.where(mask, np.einsum("bqhd,bkhd->bhqk", query, keys) * scale + bias, -1e300)
+    shares = np.exp(logits - logits.max(-1, keepdims=True))
+    shares /= shares.sum(-1, keepdims=True)
+
+    def vjp(g):
+        pulls = np.einsum("bqhd,bkhd->bhqk", g, values)
+        slopes = scale * mask * shares * (pulls - (shares * pulls).sum(-1, keepdims=True))
+        by_head = np.einsum("bhqk,bqhd->bkhd", slopes, query), np.einsum("bhqk,bqhd->bkhd", shares, g)
+        grouped = (x.reshape(*key.shape[:3], group, -1).sum(3) for x in by_head)
+        return np.einsum("bhqk,bkhd->bqhd", slopes, keys), *grouped
+
+    return np.einsum("bhqk,bkhd->bqhd", shares, values), vjp

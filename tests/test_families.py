@@ -134,3 +134,11 @@ def test_unpooling():
     result, vjp = jax.vjp(lambda y: ck.max_unpool(y, indices, (5, 7), backend="cpu"), y)
     np.testing.assert_array_equal(result, expected)
     np.testing.assert_array_equal(vjp(cotangent)[0], expected_vjp(cotangent)[0])
+
+
+def test_a_chain():
+    *operands, cotangent = random((1, 50, 2, 12), *[(1, 90, 1, 12)] * 2, (1, 50, 2, 12))
+    expected, expected_vjp = reference.attention(*map(np.float64, operands), mask=np.tri(50, 90, dtype=bool))
+    result, vjp = jax.vjp(functools.partial(ck.attention, is_causal=True, backend="cpu"), *operands)
+    for actual, want in zip([result, *vjp(cotangent)], [expected, *expected_vjp(cotangent)], strict=True):
+        np.testing.assert_allclose(actual, want, atol=1e-5)

@@ -1,6 +1,7 @@
 """`attention`: JAX's own definition, as an op that is always fused into chains."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike
@@ -67,12 +68,12 @@ def attention(
         raise TypeError(f"attention takes floats, not a query of {arrays['query'].dtype}")
     if isinstance(scale, jax.Array):
         arrays["scale"] = scale
-    options = {"scale": scale, "is_causal": is_causal, "local_window_size": local_window_size}
+    options: dict[str, Any] = {"scale": scale, "is_causal": is_causal, "local_window_size": local_window_size}
 
     @jax.named_scope(fused.ALWAYS_CHAINED)
     def attend(*operands: jax.Array) -> Sequence[jax.Array]:
-        own = options | dict(zip(arrays, operands, strict=True))
-        return jax.tree.leaves(jax.nn.dot_product_attention(**own, return_residual=return_residual))
+        own = options | {"return_residual": return_residual} | dict(zip(arrays, operands, strict=True))
+        return jax.tree.leaves(jax.nn.dot_product_attention(**own))
 
     result, *residual = enclosing.enclosed(attend, backend, *arrays.values())
-    return (result, *residual) if residual else result
+    return (result, residual[0]) if residual else result

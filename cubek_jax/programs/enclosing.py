@@ -50,7 +50,7 @@ def _differentiable(
 
 def _forward(
     jaxpr: Jaxpr, backend: str | None, moving: Sequence[int], *operands: jax.Array
-) -> tuple[object, object]:
+) -> tuple[list[jax.Array], Sequence[jax.Array]]:
     return primitive.bind(*operands, jaxpr=jaxpr, backend=backend), operands
 
 
@@ -95,9 +95,8 @@ def _jvp(
             if backend == "xla"
             else fused.marked(jax.checkpoint(_function(jaxpr), prevent_cse=False))
         )
-    return jax.jvp(
-        _of_some(function, operands, moving), *([each[i] for i in moving] for each in (operands, changes))
-    )
+    primals, tangents = ([each[i] for i in moving] for each in (operands, changes))
+    return jax.jvp(_of_some(function, operands, moving), primals, tangents)
 
 
 def _batch(

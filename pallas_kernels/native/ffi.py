@@ -76,7 +76,7 @@ Types = Sequence[jax.ShapeDtypeStruct]
 def call(
     kernel: Package, outputs: Types, arrays: Sequence[ArrayLike], aliases: Mapping[int, int]
 ) -> Sequence[jax.Array]:
-    """Calls a kernel. `aliases` has, by number, the arrays that it updates in place, and the output of each."""
+    """Calls a kernel. `aliases` gives, by number, the output of each array that it updates in place."""
     register()
     return jax.ffi.ffi_call(TARGET, outputs, input_output_aliases=dict(aliases))(*arrays, **kernel._asdict())
 

@@ -25,7 +25,7 @@ _size.def_abstract_eval(lambda slot: _SCALAR)
 
 
 class Results(NamedTuple):
-    """Which of a call's results each output lies in. So many operands after the inputs are `aliased` to some."""
+    """The result of a call that each output lies in. So many operands after the inputs are `aliased`."""
 
     numbers: tuple[int, ...]
     aliased: int

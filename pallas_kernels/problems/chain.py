@@ -13,11 +13,14 @@ import numpy as np
 
 from pallas_kernels.problems.arrays import Array
 from pallas_kernels.problems.formula import Operation, Source
+from pallas_kernels.problems.geometry import MAX_AXIS
 from pallas_kernels.problems.strided import Shape, Strided
 from pallas_kernels.problems.sweep import Term, operands_of
 
 # The last three axes of every view in a chain. Depth is the further axis of a product's other arrays.
 ROWS, COLUMNS, DEPTH = -3, -2, -1
+# Within these, the sums stay accurate in two levels, and a matrix in scratch has int32 indices.
+_MOST_COLUMNS, _DEEPEST, _LARGEST_FACTOR = 2**19, 2**16, 2**29
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,6 +149,16 @@ class Chain:
         if isinstance(step := self.steps[number], Contract):
             return ROWS if step.axis == COLUMNS else COLUMNS, DEPTH
         return (ROWS, COLUMNS) if by_columns(self.steps)[number] else (ROWS,)
+
+    @property
+    def is_too_large(self) -> bool:
+        columns, depth = self.shape[-1], max(self.depths.values(), default=1)
+        return (
+            columns > _MOST_COLUMNS
+            or depth > _DEEPEST
+            or columns * depth > _LARGEST_FACTOR
+            or max(self.shape) > MAX_AXIS
+        )
 
     @property
     def products(self) -> int:

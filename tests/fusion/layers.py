@@ -116,3 +116,22 @@ def passes(function, *args):
 
 def sweeps(function, *args):
     return [plan.problem for plan in passes(function, *args) if isinstance(plan.problem, Sweep)]
+
+
+def chains(function, *args):
+    return [plan.problem for plan in ck.explain(ck.jit(function), *args) if plan.op == "chain"]
+
+
+def temporaries(function, *args, **options):
+    return ck.jit(function, **options).lower(*args).compile().memory_analysis().temp_size_in_bytes
+
+
+def training(function):
+    """The result, and the gradients of a loss. The backward pass has to wait for the forward pass."""
+
+    @functools.wraps(function)
+    def both(*args):
+        result, pullback = jax.vjp(function, *args)
+        return result, pullback(jnp.clip(result, -1, 1))
+
+    return both

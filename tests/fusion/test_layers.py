@@ -7,6 +7,7 @@ import pytest
 from jax import lax
 
 import cubek_jax as ck
+from cubek_jax.programs import gains
 from tests.checks import random
 from tests.fusion import layers
 from tests.fusion.layers import assert_as_close_as_jax, conv, fused, kernels, step
@@ -127,7 +128,9 @@ def test_a_pool_takes_a_head_and_a_tail():
     assert_as_close_as_jax(function, *arrays)
 
 
-def test_a_dense_layer_moves_to_the_kernels_and_its_gradient_is_not_transposed():
+def test_a_dense_layer_moves_to_the_kernels_and_its_gradient_is_not_transposed(monkeypatch):
+    monkeypatch.setattr(gains, "saved_by_chains", lambda *_: 0)
+
     def function(x, first, second):
         return jax.nn.gelu(layers.rms(x, 1, 0, -1) @ first) @ second
 

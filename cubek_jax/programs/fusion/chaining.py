@@ -241,8 +241,7 @@ class _Steps:
                 outputs[node] = chain.Output(step, node.dtype, writer.view(strides, depth))
         for node in [node for node in writer.stored if region.stages[node] == self.stage]:
             strides = region.wide.get(node) or self._row_strides(node)
-            step = self.value(node, strides)
-            assert isinstance(step, int)
+            step = self._converted(self.value(node, strides), node.dtype)
             outputs[node] = chain.Output(step, node.dtype, writer.view((*strides, 0)))
         if not any(chain.by_columns(list(self.steps))):
             raise Unfit
@@ -259,6 +258,8 @@ class _Steps:
             tuple(outputs.values()),
             writer.accumulator,
         )
+        if problem.is_too_large or max(node.size for node in outputs) > MAX_AXIS:
+            raise Unfit
         return _Stage(problem, [place.node for place in places] + offsets, list(outputs))
 
     def _row_strides(self, node: Node) -> Strides:

@@ -1,7 +1,7 @@
 """Writes some gathers and scatters in terms that kernels take.
 
-A loss picks each example's label from its row. That and its transpose become comparisons with an iota, and then
-need no row in memory. A cache is written at one place, which is a `dynamic_update_slice`.
+A loss picks each example's label from its row. That and its transpose become comparisons with an iota, and
+then need no row in memory. A cache is written at one place, which is a `dynamic_update_slice`.
 """
 
 import functools

@@ -68,7 +68,8 @@ def _place_parts(node: Node, concatenation: Node, readers: Readers) -> None:
 
 def _views(concatenation: Node) -> Iterator[Strided]:
     """Where each operand lies in the result."""
-    assert isinstance(op := concatenation.op, Rearrange)
+    op = concatenation.op
+    assert isinstance(op, Rearrange)
     axis = dict(op.operation.parameters)["dimension"]
     assert isinstance(axis, int)
     ends = list(itertools.accumulate((shape[axis] for shape in op.shapes), initial=0))

@@ -21,19 +21,20 @@ _MOST_NODES = 160
 
 def regions(readers: Readers) -> list[list[Node]]:
     """The regions, the largest values first. Each starts with a product's result."""
-    members: dict[Node, None] = {}
+    # For each value that follows from a product, the size of that. Reductions are smaller.
+    sizes, products = dict[Node, int](), [node for node in readers if Dot.giving(node)]
+    sizes.update((node, node.size) for node in products)
     for node in readers:
-        if Dot.giving(node) or (
-            _passes_on(node) and any(map(members.__contains__, _alike(node, node.operands)))
-        ):
-            members[node] = None
+        if _passes_on(node) or isinstance(node.op, Reduction):
+            fitting = [sizes[operand] for operand in node.operands if sizes.get(operand, 0) >= node.size]
+            sizes.update([(node, min(fitting))] if fitting else [])
 
     def neighbours(node: Node) -> list[Node]:
         beside = [*node.operands, *(reader for reader in readers[node] if reader and _passes_on(reader))]
-        return [each for each in _alike(node, beside) if each in members]
+        return [each for each in _alike(node, beside) if sizes.get(each) == each.size]
 
     found, seen = [], set[Node]()
-    for node in members:
+    for node in products:
         if node not in seen:
             region = in_order([node], neighbours)
             seen.update(region)

@@ -18,6 +18,7 @@ from pallas_kernels.problems.geometry import cdiv, round_up
 _UNROLL = 4
 _CHUNK = 72  # So many columns of one panel share L1 with those of a factor of the usual depth.
 _BLOCKS = (32, 64, 128, 256)
+_MOST_KEPT = 8 << 20  # Bytes that each thread keeps between passes, unless the smallest block needs more.
 _MOST_LINES = 8  # Of a partition. Each takes a pointer.
 _FEWER_LINES = 4  # These divide more depths, and do as well if the panel is wide.
 
@@ -143,7 +144,7 @@ class Blocking:
         """Room for a factor's chunk in either order, and for what a last partition reads past it."""
         depth = self.problem.terms[term].view.shape[DEPTH]
         return max(
-            self.chunk * self.pitch(term, DEPTH), (depth + 1) * self.pitch(term, COLUMNS)
+            self.chunk * self.pitch(term, DEPTH), (depth + _MOST_LINES) * self.pitch(term, COLUMNS)
         ) + most_accumulators(self.device)
 
     @functools.cached_property
@@ -246,8 +247,11 @@ def _candidates(problem: Chain, device: Cpu) -> Iterator[Blocking]:
     vectors = _vectors_for(rows, lanes, device)
     base = Blocking(problem, device, vectors)
     unit = math.lcm(*(base.partition(n).rows for n in problem.depths if problem.axes_of(n) != (ROWS, DEPTH)))
-    chunk = round_up(cdiv(columns, cdiv(columns, _CHUNK)), unit)
-    for block in dict.fromkeys(round_up(cdiv(rows, cdiv(rows, most)), base.width) for most in _BLOCKS):
+    # A chunk's sums are added one by one, so very many columns take longer chunks.
+    chunk = round_up(cdiv(columns, min(cdiv(columns, _CHUNK), summation.LONG_RUN)), unit)
+    kept = columns * sum(buffer.dtype.itemsize for buffer in base.schedule.distinct_buffers if buffer.is_kept)
+    blocks = [most for most in _BLOCKS if most * kept <= _MOST_KEPT] or _BLOCKS[:1]
+    for block in dict.fromkeys(round_up(cdiv(rows, cdiv(rows, most)), base.width) for most in blocks):
         splits = [count := cdiv(rows, block)]
         if base.sums_rows:  # Each split has partial sums of its own, and adds only so many blocks to them.
             wanted = 1, cdiv(device.cores, places), device.cores // math.gcd(device.cores, places)

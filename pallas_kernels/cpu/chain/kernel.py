@@ -202,7 +202,7 @@ class _Block:
                 lax.bitwise_or, [self._of_rows(x, panel, known) != 0 for x in skipping.zeros]
             )
 
-        def attempt(state: tuple[Int32, jax.Array]) -> tuple[Int32, jax.Array]:
+        def attempt(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             count = state[0]
             for each in passes:
                 self._pass(each, Traced(count))

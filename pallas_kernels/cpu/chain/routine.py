@@ -84,19 +84,20 @@ class _Describer:
             if axes == (COLUMNS, DEPTH)
         }
         assert self.rows.length is not None
-        sizes = map(Dynamic, (blocking.chunk, blocking.lines, blocking.all_lines, blocking.turns))
-        steps = {own: output.step for own, output in zip(problem.results, problem.outputs, strict=True)}
         layout = kernel.Layout(
-            self.rows.size,
-            self.columns.size,
-            self.rows.length,
-            *sizes,
-            blocking.width,
-            blocking.lanes,
-            products,
-            pitches,
-            minors,
-            steps,
+            rows=self.rows.size,
+            columns=self.columns.size,
+            block=self.rows.length,
+            chunk=Dynamic(blocking.chunk),
+            lines=Dynamic(blocking.lines),
+            all_lines=Dynamic(blocking.all_lines),
+            turns=Dynamic(blocking.turns),
+            width=blocking.width,
+            lanes=blocking.lanes,
+            products=products,
+            pitches=pitches,
+            minors=minors,
+            outputs={own: output.step for own, output in zip(problem.results, problem.outputs, strict=True)},
         )
         grid = *(span.size for span in self.outer), self.split.size, layout.turns
         body, locate = Partial(kernel.kernel, blocking.schedule, layout), Partial(_locate, self.split.size)
