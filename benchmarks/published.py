@@ -89,8 +89,10 @@ def language_model(is_decoding: bool) -> harness.Case:
 
     @torch.inference_mode()
     def theirs() -> list[torch.Tensor]:
-        past.crop(_POSITION)
-        return [model(tokens[:, start:end], past_key_values=past if is_decoding else None).logits[0]]
+        logits = model(tokens[:, start:end], past_key_values=past if is_decoding else None).logits[0]
+        if is_decoding:
+            past.crop(-1)
+        return [logits]
 
     def rival(jit: Callable[..., Any], slots: int) -> harness.Rival:
         step, piece = jit(apply, donate_argnums=1), own[start:end]

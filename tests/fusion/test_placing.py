@@ -1,6 +1,7 @@
 """Kernels write the parts of a concatenation, and the updates of a cache, in place."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +23,12 @@ def rotary(x, w):
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1)
 
 
+def rotated_halves(x, w):
+    """As Hugging Face spells it."""
+    y, angles = (x @ w).reshape(2, 90, 3, 48), np.arange(90 * 48, dtype=np.float32).reshape(90, 1, 48)
+    return y * np.cos(angles) + jnp.concatenate([-y[..., 24:], y[..., :24]], -1) * np.sin(angles)
+
+
 def branches(x, w):
     """The second part comes first, and the third needs it."""
     narrow = ck.matmul(x, w[:, :72])
@@ -34,10 +41,10 @@ def stacked(x, w):
     return jnp.concatenate([x[0] @ w, jnp.square(x[1] @ w)])
 
 
-@pytest.mark.parametrize("function", [rotary, branches, stacked])
+@pytest.mark.parametrize("function", [rotary, rotated_halves, branches, stacked])
 def test_a_concatenation_is_no_copy(function, monkeypatch):
     x, w = random((2, 90, 100), (100, 144))
-    assert "concatenate" not in ck.jit(function).lower(x, w).as_text()
+    assert not re.search("concatenate|slice.*x90x", ck.jit(function).lower(x, w).as_text())
     layers.assert_as_close_as_jax(layers.step(function), x, w / 10)
     monkeypatch.setattr(fused, "compiling", lambda: fused.interpret)
     np.testing.assert_allclose(

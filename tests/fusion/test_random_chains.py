@@ -9,7 +9,7 @@ import pytest
 
 from tests.fusion import layers
 
-pytestmark = pytest.mark.usefixtures("always_chained")
+pytestmark = pytest.mark.usefixtures("always_chained", "optimizing_xla")
 
 
 class Program:

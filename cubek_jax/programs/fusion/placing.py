@@ -1,19 +1,25 @@
-"""Lets kernels write their results straight into a larger array: a concatenation, or a cache that is updated.
+"""Spares the copies that would make a larger array: a concatenation, or a cache that is updated.
 
-It changes the graph in place.
+Kernels write their results straight into it, or read a concatenation's parts where they lie. The graph is
+changed in place.
 """
 
 import itertools
 from collections.abc import Iterator
 
+import numpy as np
+from jax import lax
+
 from cubek_jax.programs.fusion import in_place, storing
 from cubek_jax.programs.fusion.graph import (
     Anchor,
+    Captured,
     Chained,
     Graph,
     Map,
     Move,
     Node,
+    Op,
     Opaque,
     Pick,
     Put,
@@ -21,9 +27,13 @@ from cubek_jax.programs.fusion.graph import (
     Rearrange,
 )
 from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.formula import Operation
 from pallas_kernels.problems.geometry import MAX_AXIS
 from pallas_kernels.problems.strided import Strided
 from pallas_kernels.support import jaxprs
+
+_UPDATE = "dynamic_update_slice"
+_DTYPES = {*dtypes.FLOATS, *dtypes.INTEGERS}
 
 
 def place(graph: Graph) -> None:
@@ -41,14 +51,39 @@ def place(graph: Graph) -> None:
         if node.op == Pick(0) and storing.SMALLEST <= node.size <= MAX_AXIS and node.dtype in _DTYPES:
             giver = node.operands[0]
             if isinstance(giver.op, Rearrange) and giver.op.operation.name == "concatenate":
-                _place_parts(node, giver, readers)
+                if all(_is_slice(part, readers) for part in giver.operands):
+                    _select_parts(node, giver, readers)
+                else:
+                    _place_parts(node, giver, readers)
             elif in_place.is_named(giver, _UPDATE) and node in for_kernels:
                 _place_update(node, giver, readers)
     graph.renumber()
 
 
-_UPDATE = "dynamic_update_slice"
-_DTYPES = {*dtypes.FLOATS, *dtypes.INTEGERS}
+def _is_slice(node: Node, readers: Readers) -> bool:
+    """Whether a sweep can read it in another array, but for a change of sign."""
+    return bool(in_place.source(node.operands[0] if node.name == "neg" else node, readers, lambda _: True))
+
+
+def _select_parts(node: Node, concatenation: Node, readers: Readers) -> None:
+    """Two equal slices become a select between them, each broadcast over both places."""
+    (first, *others), parts = _views(concatenation), concatenation.operands
+    is_swept = all(reader and reader.name and storing.is_swept(reader) for reader in readers[node])
+    if not (is_swept and len(others) == 1 and others[0].size == first.size):
+        return
+    shape, whole = (first.size // first.pieces[-1][0], 2, first.pieces[-1][0]), Strided.whole(node.size)
+
+    def new(op: Op, *operands: Node) -> Node:
+        return Node(node.number, op, operands, shape, node.dtype, node.scope)
+
+    def doubled(part: Node) -> Node:
+        if isinstance(part.op, Map):
+            return new(Map(part.op.operation, (whole,)), doubled(part.operands[0]))
+        return new(Move(Strided.broadcast(shape, (True, False, True))), part)
+
+    is_second = Node(node.number, Captured(np.array([False, True])), (), (2,), dtypes.BOOL)
+    node.op = Map(Operation(lax.select_n_p), (Strided.broadcast(shape, (False, True, False)), whole, whole))
+    node.operands, node.shape = (is_second, *map(doubled, parts)), shape
 
 
 def _place_parts(node: Node, concatenation: Node, readers: Readers) -> None:
