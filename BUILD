@@ -55,6 +55,7 @@ py_library(
         "hopper/sass",
         "inner_loops",
         "knobs",
+        "loops",
         "many_cores",
         "many_sizes",
         "matmul",

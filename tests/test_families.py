@@ -142,3 +142,15 @@ def test_a_chain():
     result, vjp = jax.vjp(functools.partial(ck.attention, is_causal=True, backend="cpu"), *operands)
     for actual, want in zip([result, *vjp(cotangent)], [expected, *expected_vjp(cotangent)], strict=True):
         np.testing.assert_allclose(actual, want, atol=1e-5)
+
+
+def test_a_recurrence():
+    def loop(h, xs, w):
+        return jax.lax.scan(lambda h, x: (jnp.tanh(h @ w + x), None), h, xs)[0]
+
+    expected, xs, w = arguments = random((7, 21), (15, 7, 21), (21, 21))
+    w /= 5
+    assert [plan.op for plan in ck.explain(ck.jit(loop), *arguments)] == ["recurrence"]
+    for x in xs:
+        expected = np.tanh(np.float64(expected) @ w + x)
+    np.testing.assert_allclose(ck.jit(loop)(*arguments), expected, atol=1e-5)

@@ -72,7 +72,9 @@ def attention(
 
     @jax.named_scope(fused.ALWAYS_CHAINED)
     def attend(*operands: jax.Array) -> Sequence[jax.Array]:
-        own: dict[str, Any] = options | {"return_residual": return_residual} | dict(zip(arrays, operands, strict=True))
+        own: dict[str, Any] = (
+            options | {"return_residual": return_residual} | dict(zip(arrays, operands, strict=True))
+        )
         return jax.tree.leaves(jax.nn.dot_product_attention(**own))
 
     result, *residual = enclosing.enclosed(attend, backend, *arrays.values())

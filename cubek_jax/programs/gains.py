@@ -20,7 +20,7 @@ from cubek_jax.primitives.base import Bound
 from cubek_jax.programs import lax_rules
 from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.planning.device import AVX512
-from pallas_kernels.problems import Chain, Problem
+from pallas_kernels.problems import Chain, Problem, Recurrence
 from pallas_kernels.problems.geometry import round_up
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import meshes, traces
@@ -55,6 +55,7 @@ _LONGEST_WINDOW = 2**14  # XLA adds a window's taps one by one, and beyond so ma
 # Cycles for each element between two products, set by hand: for one operation on it, for reading and
 # writing it once more, and for memory that is fresh, as it is in an array of so many.
 _SWEPT, _PASS, _FRESH, _MOST_REUSED = 1 / 64, 0.7, 2, 2**22
+_MOST_LOOP_WEIGHTS = 2**19  # More lie far beyond L2, and are better shared out among the threads.
 _LANES = 16  # Its library pads the columns to these.
 
 
@@ -72,10 +73,10 @@ class Op(NamedTuple):
         return Op(equation.primitive, tuple(equation.params.items()), tuple(operands), result)
 
 
-def gains(op: Op, is_fused: bool, is_laid_out: bool = False, transposed: int = 0) -> bool:
+def gains(op: Op, is_fused: bool, is_laid_out: bool = False, copied: int = 0) -> bool:
     """Whether to take an op from XLA. If a kernel has laid its operand out, our transposes cancel.
 
-    So many elements of a dot's operands are `transposed` on their way to it. XLA copies those, and we do not.
+    So many elements of a dot's operands are transposed or sliced, and so `copied` by XLA and not by us.
     """
     is_dot, examples = op.primitive is primitives.dot_general_p, traces.mapped_size()
     if not is_dot and examples * max(aval.size for aval in (op.result, *op.operands)) <= TINY:
@@ -83,7 +84,7 @@ def gains(op: Op, is_fused: bool, is_laid_out: bool = False, transposed: int = 0
     theirs = on_xla(op)
     if op.primitive is primitives.reduce_window_sum_p and theirs["tap"] > _LONGEST_WINDOW * op.result.size:
         return True
-    theirs["element transposed"] += is_dot * transposed
+    theirs["element transposed"] += is_dot * copied
     allowed = _priced(theirs) - is_dot * _FEWEST_CYCLES_SAVED / examples
     if allowed <= 0:
         return False
@@ -108,6 +109,12 @@ def sweep_gains(size: int, results: int, is_update: bool) -> bool:
     calls a loop for each result, and a normalisation has a dozen for its channels alone.
     """
     return results > 1 if size < _SMALLEST_SWEEP else not is_update
+
+
+def recurrence_gains(loop: Recurrence) -> bool:
+    """Whether a loop is faster as one kernel, in which every thread reads all the weights in every turn."""
+    weights = sum(array.size for array in loop.weights.values())
+    return loop.products >= TINY * loop.turns and weights <= _MOST_LOOP_WEIGHTS
 
 
 class Apart(NamedTuple):

@@ -16,7 +16,7 @@ from cubek_jax.programs import forwarding, gains, jit, lax_rules, marking
 from cubek_jax.tools.summary import Work, summary
 from pallas_kernels import problems
 from pallas_kernels.planning.plan import Plan
-from pallas_kernels.problems import Array, Chain, Fused, Problem, Product, leaves
+from pallas_kernels.problems import Array, Chain, Fused, Problem, Product, Recurrence, leaves
 from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
@@ -192,7 +192,7 @@ def _count(amount: object) -> int:
 
 def _flops(equation: Equation, plan: Plan | None) -> object:
     core_problem = (plan.core or plan).problem if plan else None
-    if isinstance(core_problem, Product | Chain):
+    if isinstance(core_problem, Product | Chain | Recurrence):
         return 2 * core_problem.products
     if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
         return 0

@@ -11,10 +11,22 @@ from pallas_kernels.cpu.convolution.winograd import routine as winograd
 from pallas_kernels.cpu.fusion import fused, sweep
 from pallas_kernels.cpu.matmul import routine as matmul
 from pallas_kernels.cpu.pooling import pool, running, unpool
+from pallas_kernels.cpu.recurrence import routine as recurrence
 from pallas_kernels.cpu.streaming import routine as streaming
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.routine import Backend, Routine
-from pallas_kernels.problems import Chain, Elementwise, Fused, Pool, Product, Reduction, Sweep, Unpool, dtypes
+from pallas_kernels.problems import (
+    Chain,
+    Elementwise,
+    Fused,
+    Pool,
+    Product,
+    Recurrence,
+    Reduction,
+    Sweep,
+    Unpool,
+    dtypes,
+)
 
 _MATMUL = Routine(
     "matmul", Product, matmul.plan, matmul.cost, matmul.launch, matmul.accepts, matmul.candidates
@@ -81,6 +93,7 @@ BACKEND: Backend[Cpu, Launcher] = dataclasses.replace(
     routines=[
         *UNFUSED.routines,
         Routine("sweep", Sweep, sweep.plan, sweep.cost, sweep.launch),
+        Routine("recurrence", Recurrence, recurrence.plan, recurrence.cost, recurrence.launch),
         Routine("chain", Chain, chain.plan, chain.cost, chain.launch),
         Routine(
             "fused",

@@ -17,6 +17,8 @@ OPERATIONS_PER_CYCLE = 1.5
 KERNEL_CYCLES = 20_000
 # Of a multiply-add, as a chain of them in a loop shows it.
 FMA_LATENCY = 4.2
+# Cycles that each load of the block product takes from its multiplying.
+_LOAD = 1 / 8
 # Lines are evicted well before it is full.
 USABLE_SHARE_OF_L2 = 0.6
 # A core that is held up costs this share of one program's time.
@@ -36,6 +38,11 @@ def bytes_per_program(nbytes: int, device: Cpu) -> int:
 def workers(problem: Product, device: Cpu) -> int:
     """The cores that will be woken for a product. Cutting it up for any more would only add packing."""
     return device.workers(problems.nbytes(problem), 2 * problem.products)
+
+
+def step_cycles(rows: int, vectors: int, device: Cpu) -> float:
+    """The cycles of one step along the sum, for a register tile of so many rows and vectors."""
+    return max(rows * vectors / device.multipliers, FMA_LATENCY) + (rows + vectors) * _LOAD
 
 
 def streaming(nbytes: int, arithmetic: float, programs: int, cores: int) -> float:

@@ -10,6 +10,7 @@ from pallas_kernels.problems.elementwise import Elementwise
 from pallas_kernels.problems.fused import Fused
 from pallas_kernels.problems.pool import Pool, Unpool
 from pallas_kernels.problems.product import Product
+from pallas_kernels.problems.recurrence import Recurrence
 from pallas_kernels.problems.reduction import Reduction
 from pallas_kernels.problems.sweep import Sweep
 
@@ -23,6 +24,7 @@ __all__ = [
     "Problem",
     "Product",
     "Quantized",
+    "Recurrence",
     "Reduction",
     "Results",
     "Sweep",
@@ -32,7 +34,7 @@ __all__ = [
     "nbytes",
 ]
 
-Problem = Product | Pool | Unpool | Reduction | Elementwise | Sweep | Fused | Chain
+Problem = Product | Pool | Unpool | Reduction | Elementwise | Sweep | Fused | Chain | Recurrence
 
 
 def arrays_of(problem: Problem) -> list[Array]:

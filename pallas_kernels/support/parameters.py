@@ -52,6 +52,7 @@ _KNOWN = {
     "slice": "start_indices limit_indices strides",
     "split": "sizes axis",
     "squeeze": "dimensions",
+    **dict.fromkeys(("stack", "unstack"), "axis"),
     "transpose": "permutation",
     "while": "cond_jaxpr cond_nconsts body_jaxpr body_nconsts",
 }

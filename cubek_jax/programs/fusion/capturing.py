@@ -21,6 +21,7 @@ from cubek_jax.programs.fusion.graph import (
     Node,
     Opaque,
     Readers,
+    Whole,
     in_order,
 )
 from pallas_kernels.support import jaxprs
@@ -84,7 +85,7 @@ def _is_pure(node: Node) -> bool:
                 each.effects or each.primitive.name in _LEFT_FOR_THE_CALL or traces.is_annotated(each)
                 for each in (equation, *inner)
             )
-    return not isinstance(node.op, Argument)
+    return not isinstance(node.op, Argument | Whole)
 
 
 def _is_worth_keeping(node: Node) -> bool:

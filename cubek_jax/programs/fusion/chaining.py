@@ -14,7 +14,6 @@ from cubek_jax.programs.fusion.axes import LEFT, RESULT, RIGHT, Cut, Dot, Stride
 from cubek_jax.programs.fusion.graph import (
     SEVERAL,
     Anchor,
-    Chained,
     Constant,
     Graph,
     Map,
@@ -23,6 +22,7 @@ from cubek_jax.programs.fusion.graph import (
     Opaque,
     Pick,
     Reduction,
+    Whole,
 )
 from cubek_jax.programs.fusion.regions import Frame, Region, Sink
 from pallas_kernels.problems import Array, Chain, chain, dtypes
@@ -65,7 +65,7 @@ def chain_products(graph: Graph) -> None:
         reduces, saved, stages = max(choices, key=lambda choice: choice[:2], default=(False, 0, []))
         if saved > 0 or (reduces and fused.ALWAYS_CHAINED in scope):
             for problem, operands, results in stages:
-                node = Node(results[0].number, Chained(problem), tuple(operands), (), SEVERAL, scope)
+                node = Node(results[0].number, Whole("chain", problem), tuple(operands), (), SEVERAL, scope)
                 for number, result in enumerate(results):
                     result.op, result.operands = Pick(number), (node,)
             readers = graph.readers()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.problems import Chain, Pool, Product, dtypes
+from pallas_kernels.problems import Chain, Pool, Product, Recurrence, dtypes
 from pallas_kernels.problems.formula import Operation, Scalar
 from pallas_kernels.problems.strided import Shape, Strided
 from pallas_kernels.problems.sweep import Kind
@@ -92,10 +92,11 @@ class Anchor:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Chained:
-    """Products in a row, as one kernel. It takes and gives the arrays of its problem."""
+class Whole:
+    """A chain or a loop, as one kernel with nothing more fused to it. It has its problem's arrays."""
 
-    problem: Chain
+    name: str
+    problem: Chain | Recurrence
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -123,7 +124,7 @@ Op = (
     | Put
     | Rearrange
     | Anchor
-    | Chained
+    | Whole
     | Opaque
     | Pick
 )

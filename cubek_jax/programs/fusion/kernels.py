@@ -10,7 +10,6 @@ from cubek_jax.programs.fusion import grouping, in_place, storing
 from cubek_jax.programs.fusion.graph import (
     Anchor,
     Captured,
-    Chained,
     Constant,
     Graph,
     Map,
@@ -19,9 +18,10 @@ from cubek_jax.programs.fusion.graph import (
     Put,
     Readers,
     Reduction,
+    Whole,
 )
 from cubek_jax.programs.fusion.grouping import Group, Leaf
-from pallas_kernels.problems import Array, Chain, Fused, Problem, Product, Sweep, dtypes
+from pallas_kernels.problems import Array, Fused, Problem, Product, Sweep, dtypes
 from pallas_kernels.problems.formula import Formula, Source, Step
 from pallas_kernels.problems.strided import Cuts, Strided
 from pallas_kernels.problems.sweep import Output, Target, Term
@@ -50,8 +50,8 @@ def kernels(graph: Graph) -> list[Kernel]:
     inlined = storing.inlined(readers)
     groups = grouping.groups(readers, inlined)
     writer = _Writer(readers, inlined, _read_from_memory(readers, inlined, groups))
-    chains = [writer.chained(node, node.op.problem) for node in readers if isinstance(node.op, Chained)]
-    return chains + [
+    wholes = [writer.whole(node, node.op) for node in readers if isinstance(node.op, Whole)]
+    return wholes + [
         writer.anchored(group.anchor, group.members) if group.anchor else writer.alone(group.members)
         for group in _ours(groups, inlined, writer.read_from_memory)
     ]
@@ -131,9 +131,9 @@ class _Writer(NamedTuple):
         sweep, terms = self._sweep(members, roots)
         return Kernel("sweep", members[0].scope, sweep, terms, dict(self._results(sweep, roots)))
 
-    def chained(self, node: Node, problem: Chain) -> Kernel:
-        results = dict(self._picks(node, list(problem.results)))
-        return Kernel("chain", node.scope, problem, list(node.operands), results)
+    def whole(self, node: Node, op: Whole) -> Kernel:
+        results = dict(self._picks(node, list(op.problem.results)))
+        return Kernel(op.name, node.scope, op.problem, list(node.operands), results)
 
     def anchored(self, anchor: Node, members: Sequence[Node]) -> Kernel:
         assert isinstance(anchor.op, Anchor)

@@ -14,7 +14,6 @@ from cubek_jax.programs.fusion import in_place, storing
 from cubek_jax.programs.fusion.graph import (
     Anchor,
     Captured,
-    Chained,
     Graph,
     Map,
     Move,
@@ -25,6 +24,7 @@ from cubek_jax.programs.fusion.graph import (
     Put,
     Readers,
     Rearrange,
+    Whole,
 )
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.formula import Operation
@@ -40,7 +40,7 @@ def place(graph: Graph) -> None:
     readers, for_kernels = graph.readers(), set[Node]()
     for node in reversed(list(readers)):
         if any(
-            (reader and isinstance(reader.op, Anchor | Chained)) or reader in for_kernels
+            (reader and isinstance(reader.op, Anchor | Whole)) or reader in for_kernels
             for reader in readers[node]
         ):
             is_copy = isinstance(node.op, Move | Pick | Rearrange) or in_place.is_named(
@@ -55,9 +55,17 @@ def place(graph: Graph) -> None:
                     _select_parts(node, giver, readers)
                 else:
                     _place_parts(node, giver, readers)
-            elif in_place.is_named(giver, _UPDATE) and node in for_kernels:
+            elif in_place.is_named(giver, _UPDATE) and (
+                node in for_kernels
+                or (giver.operands[1].size >= storing.SMALLEST and _is_computed(giver.operands[1]))
+            ):
                 _place_update(node, giver, readers)
     graph.renumber()
+
+
+def _is_computed(node: Node) -> bool:
+    """Whether a kernel would give it, and could as well store it anywhere."""
+    return node.is_activation and bool(node.anchor or storing.is_swept(node))
 
 
 def _is_slice(node: Node, readers: Readers) -> bool:
@@ -92,8 +100,7 @@ def _place_parts(node: Node, concatenation: Node, readers: Readers) -> None:
         zip(concatenation.operands, _views(concatenation), strict=True), key=lambda part: part[0].number
     )
     for part, view in parts:
-        is_computed = part.is_activation and (part.anchor or storing.is_swept(part))
-        if not (is_computed and len(readers[part]) == 1 and storing.has_shape(view.size, view.cuts)):
+        if not (_is_computed(part) and len(readers[part]) == 1 and storing.has_shape(view.size, view.cuts)):
             return
     earlier: tuple[Node, ...] = ()
     for part, view in parts:
@@ -118,7 +125,7 @@ def _views(concatenation: Node) -> Iterator[Strided]:
 
 
 def _place_update(node: Node, update: Node, readers: Readers) -> None:
-    """A kernel updates an array that kernels then read.
+    """A kernel updates an array, with its own results, or one that kernels then read.
 
     XLA would make the update once more for the shape in which they read it, in a copy of the whole array. It
     would also widen all of an array of a half type.

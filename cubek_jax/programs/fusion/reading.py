@@ -13,8 +13,8 @@ from jax.extend import core
 from cubek_jax.primitives import dispatch, fused, quantized
 from cubek_jax.primitives.base import Bound
 from cubek_jax.primitives.product import ProductPass
-from cubek_jax.programs import gains, lax_rules, marking, planes
-from cubek_jax.programs.fusion import arithmetic, dequantizing, moments, picking, storing, views
+from cubek_jax.programs import gains, lax_rules, marking, picking, planes
+from cubek_jax.programs.fusion import arithmetic, dequantizing, in_place, moments, storing, views
 from cubek_jax.programs.fusion.graph import (
     SEVERAL,
     Anchor,
@@ -27,8 +27,10 @@ from cubek_jax.programs.fusion.graph import (
     Opaque,
     Pick,
     Rearrange,
+    Whole,
 )
 from cubek_jax.programs.fusion.views import View
+from cubek_jax.programs.loops import scanning
 from pallas_kernels.problems import Array, Elementwise, Pool, Product, Quantized, Reduction, dtypes
 from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES, Operation
 from pallas_kernels.problems.sweep import Kind
@@ -318,6 +320,25 @@ def _scatter(reader: _Reader, equation: Equation, x: View, *others: View) -> lis
     return reader.inline(jaxpr, [x, *others]) if jaxpr else None
 
 
+# Loops.
+
+
+@_rule("scan")
+def _scan(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
+    jaxpr = scanning.rewritten(equation)
+    return reader.inline(jaxpr, operands) if jaxpr else None
+
+
+@_rule(fused.placeholder.name)
+def _whole(reader: _Reader, equation: Equation, *operands: View) -> list[View]:
+    op = Whole(equation.params["op"], equation.params["problem"])
+    node = reader.node(op, [views.dense(reader, operand) for operand in operands])
+    return [
+        View.of(reader.node(Pick(i), [node], aval.shape, aval.dtype, is_activation=True))
+        for i, aval in enumerate(jaxprs.avals(equation.outvars))
+    ]
+
+
 # Anchors.
 
 
@@ -326,15 +347,19 @@ def _lax_op(reader: _Reader, equation: Equation, *operands: View) -> list[View] 
     """Reads one of lax's products or pools as passes, if that gains."""
     op = gains.Op.of(equation)
     is_laid_out = any(operand.node.is_activation for operand in operands)
-    transposed = sum(
-        x.size for x in operands if not x.is_dense and x.taken(reversed(range(len(x.axes)))).is_dense
-    )
-    if not gains.gains(op, True, is_laid_out, transposed):
+    if not gains.gains(op, True, is_laid_out, sum(x.size for x in operands if _is_read_in_place(x))):
         return None
     # lax reverses the weights for an input gradient. The adjoint pass does so again, and the two cancel.
     is_adjoint = op.primitive is lax.conv_general_dilated_p and bool(_reversal(operands[1].node))
     passes = _as_passes(op, is_adjoint)
     return reader.inline(passes, operands) if passes else None
+
+
+def _is_read_in_place(x: View) -> bool:
+    """Whether a factor is a transposed matrix, or a slice of a stack."""
+    if x.is_dense:
+        return x.node.op == Pick(0) and in_place.is_named(x.node.operands[0], "dynamic_slice")
+    return x.taken(reversed(range(len(x.axes)))).is_dense
 
 
 @functools.lru_cache(maxsize=1024)

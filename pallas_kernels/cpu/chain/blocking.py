@@ -23,7 +23,6 @@ _MOST_LINES = 8  # Of a partition. Each takes a pointer.
 _FEWER_LINES = 4  # These divide more depths, and do as well if the panel is wide.
 
 # In cycles, set by hand from attention and MLPs on Zen 5.
-_LOAD = 1 / 8  # What each load of the block product takes from its multiplying.
 _OPERATION = 0.5  # On a vector, in a sweep.
 _STAGING = 3  # For a vector of a factor, which is loaded again for each block.
 _BLOCK = 1000
@@ -95,7 +94,9 @@ class Blocking:
         heights += [_FEWER_LINES] * (_FEWER_LINES * vectors >= speeds.FMA_LATENCY * self.device.multipliers)
         height = min(
             heights,
-            key=lambda height: round_up(lines, height) * _step_cycles(height, vectors, self.device) / height,
+            key=lambda height: (
+                round_up(lines, height) * speeds.step_cycles(height, vectors, self.device) / height
+            ),
         )
         return Partition(height, vectors, self.lanes, step.dtype, 1, _UNROLL)
 
@@ -181,7 +182,7 @@ class Blocking:
                 cycles += blocks * visited * depth / self.lanes * _STAGING
                 moved += depth * itemsize
             steps_taken = elements * depth / (partition.rows * partition.row_length)
-            cycles += steps_taken * _step_cycles(partition.rows, partition.columns, device)
+            cycles += steps_taken * speeds.step_cycles(partition.rows, partition.columns, device)
         held = (
             sum(array.nbytes for array in self.scratch.values())
             + columns * sum(problem.depths.values()) * itemsize / 2
@@ -223,15 +224,9 @@ def _vectors_for(length: int, lanes: int, device: Cpu) -> int:
 
     def cycles(vectors: int) -> float:
         lines = min(most_accumulators(device) // vectors, _MOST_LINES)
-        return cdiv(length, vectors * lanes) * _step_cycles(lines, vectors, device) / lines
+        return cdiv(length, vectors * lanes) * speeds.step_cycles(lines, vectors, device) / lines
 
     return min(range(_most_vectors(device), 0, -1), key=cycles)
-
-
-def _step_cycles(lines: int, vectors: int, device: Cpu) -> float:
-    """The cycles of one step of a partition along the sum."""
-    multiplying = max(lines * vectors / device.multipliers, speeds.FMA_LATENCY)
-    return multiplying + (lines + vectors) * _LOAD
 
 
 @functools.lru_cache(maxsize=256)  # Like layers share theirs.
