@@ -74,6 +74,8 @@ TRANSFORMS = {
     "checkpoint": lambda f: gradient(jax.checkpoint(f)),
     "scan": lambda f: gradient(lambda q, k, v: lax.scan(lambda q, _: (f(q, k, v), None), q, length=2)[0]),
     "checkify": lambda f: lambda *operands: checkify.checkify(f, checkify.nan_checks)(*operands)[1],
+    "transpose": lambda f: lambda q, k, v: jax.linear_transpose(lambda v: f(q, k, v), v)(q),
+    "a traced window": lambda f: lambda q, k, v: f(q, k, v, local_window_size=((q > 3).sum(), 0)),
     "export": lambda f: lambda *operands: jax.export.export(jax.jit(f))(*operands).call(*operands),
     "the other arguments": lambda f: (
         lambda q, k, v: jax.vjp(
@@ -93,6 +95,13 @@ def test_under_a_transformation(name):
         jax.jit(TRANSFORMS[name](f))(*random(*SHAPES)) for f in (ck.attention, jax.nn.dot_product_attention)
     )
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), ours, theirs)
+
+
+def test_f16():
+    operands = random(*SHAPES, dtype=np.float16)
+    result = ck.attention(*operands)
+    assert result.dtype == np.float16
+    np.testing.assert_allclose(result, reference.attention(*map(np.float64, operands))[0], 1e-3, 1e-5)
 
 
 def test_reverse_mode_goes_through_a_custom_vjp_that_saves_only_the_operands():

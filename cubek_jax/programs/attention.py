@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from cubek_jax.ops import arguments, eager
@@ -66,16 +67,25 @@ def attention(
     arrays = {name: arguments.array(name, array) for name, array in given.items() if array is not None}
     if not dtypes.is_float(arrays["query"].dtype):
         raise TypeError(f"attention takes floats, not a query of {arrays['query'].dtype}")
-    if isinstance(scale, jax.Array):
-        arrays["scale"] = scale
-    options: dict[str, Any] = {"scale": scale, "is_causal": is_causal, "local_window_size": local_window_size}
+    left, right = (
+        local_window_size if isinstance(local_window_size, tuple | list) else [local_window_size] * 2
+    )
+    numbers = {"scale": scale, "left": left, "right": right}
+    arrays |= {name: number for name, number in numbers.items() if isinstance(number, jax.Array)}
+    # For f16, JAX asks for a dot algorithm that a CPU lacks. It means these sums of exact products.
+    is_half = all(arrays[name].dtype == jnp.float16 for name in ("query", "key", "value"))
 
     @jax.named_scope(fused.ALWAYS_CHAINED)
     def attend(*operands: jax.Array) -> Sequence[jax.Array]:
-        own: dict[str, Any] = (
-            options | {"return_residual": return_residual} | dict(zip(arrays, operands, strict=True))
-        )
-        return jax.tree.leaves(jax.nn.dot_product_attention(**own))
+        own: dict[str, Any] = numbers | dict(zip(arrays, operands, strict=True))
+        own |= {name: own[name].astype(jnp.float32) for name in ("query", "key", "value") if is_half}
+        window = own.pop("left"), own.pop("right")
+        own |= {
+            "local_window_size": None if local_window_size is None else window,
+            "return_residual": return_residual,
+        }
+        results = jax.tree.leaves(jax.nn.dot_product_attention(**own, is_causal=is_causal))
+        return [result.astype(jnp.float16) if is_half else result for result in results]
 
     result, *residual = enclosing.enclosed(attend, backend, *arrays.values())
     return (result, residual[0]) if residual else result

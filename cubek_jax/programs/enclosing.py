@@ -99,6 +99,17 @@ def _jvp(
     return jax.jvp(_of_some(function, operands, moving), primals, tangents)
 
 
+def _transpose(
+    cotangents: Sequence[Any], *operands: Any, jaxpr: Jaxpr, backend: str | None
+) -> tuple[jax.Array | None, ...]:
+    """Where the op is linear in some operands, its gradient is the same at any value of those."""
+    linear = tuple(i for i, operand in enumerate(operands) if ad.is_undefined_primal(operand))
+    known = [
+        ad.zeros_like_aval(operand.aval) if i in linear else operand for i, operand in enumerate(operands)
+    ]
+    return _backward(jaxpr, backend, linear, known, list(map(ad.instantiate_zeros, cotangents)))
+
+
 def _batch(
     operands: Sequence[jax.Array], axes: Sequence[int | None], *, jaxpr: Jaxpr, backend: str | None
 ) -> object:
@@ -123,6 +134,7 @@ primitive.def_impl(functools.partial(private.apply_primitive, primitive))
 primitive.def_abstract_eval(lambda *_, jaxpr, backend: jaxprs.avals(jaxprs.opened(jaxpr)[0].outvars))
 batching.primitive_batchers[primitive] = _batch
 ad.primitive_jvps[primitive] = _jvp
+ad.primitive_transposes[primitive] = _transpose
 rules.register_linearization(primitive)
 mlir.register_lowering(primitive, _lower)
 interpreters.register(primitive, lambda *operands, jaxpr, backend: list(_function(jaxpr)(*operands)))

@@ -29,7 +29,7 @@ def gather(equation: Equation) -> Jaxpr | None:
 
     def picked(axis: int, x: jax.Array, indices: jax.Array) -> jax.Array:
         is_picked = _is_picked(equation, x.shape, axis, indices)
-        values = jnp.where(is_picked, x, -np.inf).max(axis).ravel()
+        values = jnp.where(is_picked, x, 0).sum(axis).ravel()  # XLA's maximum may drop a NaN.
         exists = (indices.ravel() >= 0) & (indices.ravel() <= _last(x.shape, axis, indices))
         values = jnp.where(exists, values, equation.params["fill_value"]) if _drops(equation) else values
         return values.astype(x.dtype).reshape(jaxprs.aval(equation.outvars[0]).shape)
@@ -57,6 +57,8 @@ def scatter(equation: Equation) -> Jaxpr | None:
         (updates.shape[i] for i in numbers.update_window_dims),
     )
     if numbers.operand_batching_dims or indices.size != len(indexed) or equation.params["mode"] not in _MODES:
+        return None
+    if equation.params["update_jaxpr"] is not None:  # It applies a function to the old values.
         return None
     window = [1 if axis in numbers.inserted_window_dims else next(lengths) for axis in range(x.ndim)]
 

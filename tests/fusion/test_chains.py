@@ -177,6 +177,15 @@ def test_the_weights_and_a_biass_gradient_are_stored_when_they_are_wanted():
     layers.assert_as_close_as_jax(training(attention), *arguments)
 
 
+def test_a_product_that_is_written_twice():
+    def both(query, key, value):
+        shares = jax.nn.softmax(query[0, :, 0] @ key[0, :, 0].T)
+        return shares @ value[0, :, 0], (value[0, :, 0].T @ shares.T).T
+
+    assert len(chains(both, *operands())) == 1
+    layers.assert_as_close_as_jax(both, *operands())
+
+
 def test_the_memory_of_long_attention_grows_with_its_length():
     def megabytes(length):
         step = training(functools.partial(dot_product_attention, is_causal=True))
@@ -234,6 +243,13 @@ def test_a_label_outside_its_row(mode, dtype):
     assert not {"gather", "scatter-add"} & {work.op for work in ck.explain(ck.jit(step), *arguments).works}
     close = functools.partial(np.testing.assert_allclose, atol=1e-4)
     jax.tree.map(close, fused(step, *arguments), jax.jit(step)(*arguments))
+
+
+def test_a_picked_nan_stays_one():
+    x, w = random((4000, 16), (16, 4))
+    x[5, 0], labels = np.nan, np.ones((4000, 1), int)
+    picked = ck.jit(lambda x, w: jnp.take_along_axis(ck.matmul(x, w), labels, 1))(x, w)
+    np.testing.assert_allclose(picked, x @ w[:, 1:2], atol=1e-5)
 
 
 def flax_linen(x, mask):

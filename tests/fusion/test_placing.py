@@ -93,3 +93,15 @@ def test_an_update_that_reads_its_own_array_and_leaves_the_callers_alone():
     before = np.array(x)
     np.testing.assert_allclose(ck.jit(shifted)(x, w / 8, 5), shifted(x, w / 8, 5), atol=1e-4)
     np.testing.assert_array_equal(x, before)
+
+
+def test_slices_that_are_interleaved():
+    def interleaved(x, w):
+        return jnp.tanh(jnp.dstack(jnp.split(x @ w, 2, -1)))
+
+    x, w = random((180, 100), (100, 144))
+    layers.assert_as_close_as_jax(interleaved, x, w / 10)
+
+
+def test_a_scatter_that_applies_a_function():
+    assert ck.jit(lambda x: x.at[0].apply(jnp.negative))(jnp.ones(5000))[0] == -1

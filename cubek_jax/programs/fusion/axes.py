@@ -18,6 +18,11 @@ from pallas_kernels.support.compat import traces
 
 Strides = tuple[int, ...]
 LEFT, RIGHT, RESULT = range(3)  # The places of a product's arrays.
+# The dot algorithms that only round their factors, and sum in f32.
+_ROUNDINGS = {
+    lax.DotAlgorithmPreset.BF16_BF16_F32: dtypes.BFLOAT16,
+    lax.DotAlgorithmPreset.F32_F32_F32: dtypes.FLOAT32,
+}
 
 
 class Unfit(Exception):
@@ -92,8 +97,8 @@ class Dot(NamedTuple):
                 return None
             return Dot(node, arrays, *_merged(*_product_axes(problem)))
         if isinstance(node.op, Opaque) and _is_plain_dot(equation := node.op.equation):
-            is_bf16 = equation.params["precision"] == lax.DotAlgorithmPreset.BF16_BF16_F32
-            return Dot(node, arrays, *_merged(*_dot_axes(equation)), dtypes.BFLOAT16 if is_bf16 else None)
+            rounding = _ROUNDINGS.get(equation.params["precision"])
+            return Dot(node, arrays, *_merged(*_dot_axes(equation)), rounding)
         return None
 
     @property
@@ -126,7 +131,7 @@ def _is_plain_dot(equation: jaxprs.Equation) -> bool:
     if equation.primitive is not lax.dot_general_p or traces.is_annotated(equation):
         return False
     precision, avals = equation.params["precision"], jaxprs.avals([*equation.invars, *equation.outvars])
-    is_known = isinstance(precision, tuple | None) or precision == lax.DotAlgorithmPreset.BF16_BF16_F32
+    is_known = isinstance(precision, tuple | None) or precision in _ROUNDINGS
     return (
         is_known and jaxprs.is_understood(equation) and all(x.size and traces.is_on_device(x) for x in avals)
     )

@@ -5,7 +5,9 @@ changed in place.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from jax import lax
@@ -29,7 +31,7 @@ from cubek_jax.programs.fusion.graph import (
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.formula import Operation
 from pallas_kernels.problems.geometry import MAX_AXIS
-from pallas_kernels.problems.strided import Strided
+from pallas_kernels.problems.strided import Strided, cuts_of
 from pallas_kernels.support import jaxprs
 
 _UPDATE = "dynamic_update_slice"
@@ -79,7 +81,12 @@ def _select_parts(node: Node, concatenation: Node, readers: Readers) -> None:
     is_swept = all(reader and reader.name and storing.is_swept(reader) for reader in readers[node])
     if not (is_swept and len(others) == 1 and others[0].size == first.size):
         return
-    shape, whole = (first.size // first.pieces[-1][0], 2, first.pieces[-1][0]), Strided.whole(node.size)
+    op = concatenation.op
+    assert isinstance(op, Rearrange)
+    run = math.prod(op.shapes[0][_axis(op) :])
+    shape, whole = (first.size // run, 2, run), Strided.whole(node.size)
+    if not storing.has_shape(node.size, cuts_of(shape)):
+        return
 
     def new(op: Op, *operands: Node) -> Node:
         return Node(node.number, op, operands, shape, node.dtype, node.scope)
@@ -108,12 +115,15 @@ def _place_parts(node: Node, concatenation: Node, readers: Readers) -> None:
         earlier = (Node(node.number, node.op, node.operands, node.shape, node.dtype, node.scope),)
 
 
+def _axis(concatenation: Rearrange) -> int:
+    return dict[str, Any](concatenation.operation.parameters)["dimension"]
+
+
 def _views(concatenation: Node) -> Iterator[Strided]:
     """Where each operand lies in the result."""
     op = concatenation.op
     assert isinstance(op, Rearrange)
-    axis = dict(op.operation.parameters)["dimension"]
-    assert isinstance(axis, int)
+    axis = _axis(op)
     ends = list(itertools.accumulate((shape[axis] for shape in op.shapes), initial=0))
     whole = (*op.shapes[0][:axis], ends[-1], *op.shapes[0][axis + 1 :])
     for start, end in itertools.pairwise(ends):

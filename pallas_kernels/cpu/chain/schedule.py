@@ -69,7 +69,9 @@ def schedule_of(steps: tuple[Step, ...], outputs: tuple[int, ...]) -> Schedule:
             max((levels[source] for source in sources_of(step)), default=0) + isinstance(step, Reduce)
         )
     reductions = [number for number, step in enumerate(steps) if isinstance(step, Reduce)]
-    finished = tuple(number for number in outputs if is_wide[number] or isinstance(steps[number], Contract))
+    finished = tuple(
+        number for number in dict.fromkeys(outputs) if is_wide[number] or isinstance(steps[number], Contract)
+    )
     last = max([*(levels[number] for number in finished), *(levels[number] - 1 for number in reductions)])
 
     planner = _Planner(steps)
