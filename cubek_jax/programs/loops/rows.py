@@ -108,7 +108,10 @@ class Kernel:
         self._results = [(atom, axis_of(atom)) for atom in (*loop.carries.values(), *loop.stacked)]
         self._carries = {carry: (i, self._results[i][1]) for i, carry in enumerate(loop.carries)}
         results = tuple(self._whole(*result) for result in self._results)
-        steps = recurrence.Body(tuple(self._list), results[: len(loop.carries)], results[len(loop.carries) :])
+        carried, stacked = results[: len(loop.carries)], results[len(loop.carries) :]
+        distinct = tuple(dict.fromkeys(stacked))
+        self._numbers = [*range(len(carried)), *(len(carried) + distinct.index(step) for step in stacked)]
+        steps = recurrence.Body(tuple(self._list), carried, distinct)
         self.problem = Recurrence(
             steps, tuple(each.array for each in self._operands), turns, rows, is_reversed
         )
@@ -131,10 +134,8 @@ class Kernel:
                 else jnp.expand_dims(self._body.extend(dict(constants), [atom])[0], 0)
             )
             leaves.append(stack.transpose(0, *(axis + 1 for axis in order)).reshape(array.shape))
-        results = []
-        for result, (atom, axis) in zip(
-            fused.placeholder.bind(*leaves, op="recurrence", problem=self.problem), self._results, strict=True
-        ):
+        given, results = fused.placeholder.bind(*leaves, op="recurrence", problem=self.problem), []
+        for result, (atom, axis) in zip(map(given.__getitem__, self._numbers), self._results, strict=True):
             shape, turns = jaxprs.aval(atom).shape, result.shape[:-2]
             if axis is None:
                 results.append(lax.slice_in_dim(result, 0, 1, axis=-2).reshape((*turns, *shape)))
