@@ -43,6 +43,8 @@ PRICES = {
     "tap scattered": 8.6,  # By a max pool's gradient.
 }
 
+# A product of this depth takes about as long to compute again as its result takes to store and read back.
+DEEPEST_RECOMPUTED = 256
 # On so few elements anything takes about a microsecond, on either side.
 TINY = 2**11
 # Below this many, XLA's loop takes no longer than calling a kernel, and needs no compiling of ours.

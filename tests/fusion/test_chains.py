@@ -105,16 +105,10 @@ def mapped(attention):
     return lambda *operands: jax.vmap(lambda *own: attention(*(x[None] for x in own))[0])(*operands)
 
 
-@pytest.mark.parametrize("transform", [mapped, jax.checkpoint, lambda f: scanned(jax.checkpoint(f))])
+@pytest.mark.parametrize("transform", [mapped, scanned, jax.checkpoint, lambda f: scanned(jax.checkpoint(f))])
 def test_under_a_transformation(transform):
     step = training(transform(by_hand(causal)))
     assert_stores_nothing_between(step, *operands(), count=2)
-    layers.assert_as_close_as_jax(step, *operands())
-
-
-def test_a_loop_with_no_checkpoint_saves_what_jax_asks_it_to():
-    step = training(scanned(by_hand(causal)))
-    assert len(chains(step, *operands())) == 2
     layers.assert_as_close_as_jax(step, *operands())
 
 

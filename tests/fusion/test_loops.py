@@ -140,6 +140,18 @@ def test_moved_work_at_most_doubles_the_memory(wrap):
     assert layers.temporaries(step, *arguments) <= (1.1 if wrap is jax.checkpoint else 2) * plain
 
 
+def test_a_backward_loop_computes_a_derivatives_factors_again():
+    def loss(w, h):
+        return lax.scan(lambda h, _: (jax.nn.silu(jnp.tanh(h @ w) * 2), None), h, length=100)[0].sum()
+
+    w, h = random((64, 64), (40, 64))
+    forward, _ = (
+        plan.problem for plan in ck.explain(ck.jit(jax.grad(loss)), w, h) if plan.op == "recurrence"
+    )
+    assert len(forward.body.stacked) == 2  # The product's operand, and the tanh.
+    layers.assert_as_close_as_jax(jax.grad(loss), w / 12, h)
+
+
 def test_a_million_turns_need_no_stack():
     def loop(h, w):
         def turn(_, carry):

@@ -32,8 +32,6 @@ from pallas_kernels.problems.geometry import MAX_AXIS
 from pallas_kernels.problems.strided import Strided
 from pallas_kernels.problems.sweep import Term
 
-# A product of this depth takes about as long to compute again as its result takes to store and read back.
-_DEEPEST_RECOMPUTED = 256
 _DEEPEST_INLINED = 12  # Maps in a row, of those that make a mask or a bias.
 
 
@@ -336,7 +334,7 @@ class _Steps:
     def _is_read_back(self, node: Node) -> bool:
         """Whether an earlier stage stores one of the region's values for this one."""
         region = self.region
-        is_deep = node in region.producers and region.producers[node].depth(RESULT) > _DEEPEST_RECOMPUTED
+        is_deep = node in region.producers and region.producers[node].depth(RESULT) > gains.DEEPEST_RECOMPUTED
         return region.stages[node] < self.stage and (
             is_deep or node in region.of_rows or node in region.exported
         )

@@ -30,7 +30,7 @@ from cubek_jax.programs.fusion.graph import (
     Whole,
 )
 from cubek_jax.programs.fusion.views import View
-from cubek_jax.programs.loops import scanning
+from cubek_jax.programs.loops import residuals, scanning
 from pallas_kernels.problems import Array, Elementwise, Pool, Product, Quantized, Reduction, dtypes
 from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES, Operation
 from pallas_kernels.problems.sweep import Kind
@@ -49,7 +49,7 @@ def read(jaxpr: Jaxpr, algorithm: str = "direct") -> Graph:
     reader = _Reader(algorithm)
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     arguments = [reader.typed(Argument(i), (), aval) for i, aval in enumerate(avals)]
-    results = reader.inline(jaxpr, arguments)
+    results = reader.inline(residuals.lightened(jaxpr), arguments)
     return Graph([views.dense(reader, result) for result in results], reader.effects)
 
 

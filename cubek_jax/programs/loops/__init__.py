@@ -5,4 +5,5 @@ fission.py   the work that moves before or after the loop, where it is done for 
 rows.py      the rest as one kernel, if the rows of a batch never meet in it
 indexing.py  or else as a loop that reads and writes its stacks in place
 scanning.py  the choice among those, as a jaxpr
+residuals.py before all that, what a backward loop computes again in place of reading it
 """

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax
 from jax.extend import core
 
+from cubek_jax.primitives import fused
 from cubek_jax.programs import picking
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
@@ -32,14 +33,23 @@ def nbytes(atoms: Iterable[Atom]) -> int:
     return sum(aval.size * aval.dtype.itemsize for aval in jaxprs.avals(atoms))
 
 
+def flattened(jaxpr: Jaxpr) -> Jaxpr:
+    """The jaxpr with its calls in line."""
+    return jax.make_jaxpr(functools.partial(_inlined, jaxpr))(*jaxprs.avals(jaxprs.opened(jaxpr)[0].invars))
+
+
 def _inlined(jaxpr: Jaxpr, *arguments: jax.Array) -> list[jax.Array]:
     """Evaluates a jaxpr with its calls in line. It has been differentiated already."""
     body, constants = jaxprs.opened(jaxpr)
     known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
     for equation in body.eqns:
-        operands = [_read(known, atom) for atom in equation.invars]
+        operands = [read(known, atom) for atom in equation.invars]
         is_plain = jaxprs.is_understood(equation) and not traces.is_annotated(equation)
-        if equation.primitive.name in jaxprs.CALLS and is_plain:
+        if (
+            equation.primitive.name in jaxprs.CALLS
+            and is_plain
+            and fused.algorithm_in(equation.params) == "direct"
+        ):
             with traces.in_scope("/".join(jaxprs.scopes(equation))):
                 results = _inlined(jaxprs.callee(equation), *operands)
         elif equation.primitive.name == "scatter" and is_plain and (update := picking.scatter(equation)):
@@ -47,10 +57,10 @@ def _inlined(jaxpr: Jaxpr, *arguments: jax.Array) -> list[jax.Array]:
         else:
             results = traces.rebind(equation, operands)
         known.update(zip(equation.outvars, results, strict=True))
-    return [_read(known, atom) for atom in body.outvars]
+    return [read(known, atom) for atom in body.outvars]
 
 
-def _read(known: Mapping[core.Var, jax.typing.ArrayLike], atom: Atom) -> jax.Array:
+def read(known: Mapping[core.Var, jax.typing.ArrayLike], atom: Atom) -> jax.Array:
     return atom.val if isinstance(atom, core.Literal) else known[atom]  # type: ignore[return-value]
 
 
@@ -63,9 +73,7 @@ class Body:
     """
 
     def __init__(self, scan: Equation) -> None:
-        given = scan.params["jaxpr"]
-        avals = jaxprs.avals(jaxprs.opened(given)[0].invars)
-        self.jaxpr, captured = jaxprs.opened(jax.make_jaxpr(functools.partial(_inlined, given))(*avals))
+        self.jaxpr, captured = jaxprs.opened(flattened(scan.params["jaxpr"]))
         self._captured = dict(zip(self.jaxpr.constvars, captured, strict=True))
         (constants, carries), inputs, outputs = (
             jaxprs.scan_operands(scan),
@@ -121,11 +129,11 @@ class Body:
         """Evaluates some values from those that are known. All that it computes becomes known too."""
         values |= self._captured  # type: ignore[arg-type]
         for equation in self.needed(wanted, values):
-            results = traces.rebind(equation, [_read(values, atom) for atom in equation.invars])
+            results = traces.rebind(equation, [read(values, atom) for atom in equation.invars])
             values |= {
                 x: result for x, result in zip(equation.outvars, results, strict=True) if x not in values
             }
-        return [_read(values, atom) for atom in wanted]
+        return [read(values, atom) for atom in wanted]
 
     def evaluate_turns(
         self, wanted: Sequence[Atom], constants: Values, stacks: Values, turns: int

@@ -15,8 +15,8 @@ from pallas_kernels.support.jaxprs import Equation, Jaxpr
 _FEW_BYTES = 1 << 20
 
 
-def rewritten(scan: Equation) -> Jaxpr | None:
-    """A jaxpr that does the scan's work faster, if there is one."""
+def rewritten(scan: Equation, spared: int = 0) -> Jaxpr | None:
+    """A jaxpr that does the scan's work faster, if there is one. Each turn has been `spared` some bytes."""
     turns, names = scan.params["length"], {each.primitive.name for each in jaxprs.walk(scan.params["jaxpr"])}
     # A loop that dequantizes must go on reading the codes.
     if (
@@ -28,7 +28,7 @@ def rewritten(scan: Equation) -> Jaxpr | None:
     ):
         return None
     body = Body(scan)
-    budget = max(nbytes([*body.loop.scanned, *body.loop.stacked]), _FEW_BYTES // turns)
+    budget = max(nbytes([*body.loop.scanned, *body.loop.stacked]) + 2 * spared, _FEW_BYTES // turns)
 
     def within_budget(reductions: bool) -> fission.Fission | None:
         ways = (fission.Fission(body, hoists, reductions) for hoists in (True, False))
