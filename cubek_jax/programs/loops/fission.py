@@ -19,6 +19,7 @@ from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Atom, Equation
 
 _ADDITIONS = "add", "add_any"
+_READ_AND_WRITTEN = 2  # A sum is, in every turn.
 _VIEWS = "transpose", "reshape", "squeeze"
 _REDUCTIONS = "reduce_sum", "reduce_max", "reduce_min"
 
@@ -47,7 +48,7 @@ class Fission:
             if sinks
             and addends
             and dtypes.is_float(jaxprs.aval(carry).dtype)
-            and (reductions or any(map(self._has_product, addends)))
+            and (reductions or any(map(self._has_thin_product, addends)))
         }
         carries = {carry: following for carry, following in whole.carries.items() if carry not in self.sums}
         self._live = {x for equation in body.needed(carries.values()) for x in equation.outvars}
@@ -111,12 +112,12 @@ class Fission:
             )
         return equation if equation and all(map(self.body.varies, equation.invars)) else None
 
-    def _has_product(self, atom: Atom) -> bool:
+    def _has_thin_product(self, atom: Atom) -> bool:
+        """Whether an addend has a product that takes longer to add up than its factors take to store."""
         equation = self._linear(atom)
-        return bool(
-            equation
-            and (equation.primitive is lax.dot_general_p or any(map(self._has_product, equation.invars)))
-        )
+        if equation and equation.primitive is lax.dot_general_p:
+            return nbytes(equation.invars) <= _READ_AND_WRITTEN * nbytes(equation.outvars)
+        return bool(equation and any(map(self._has_thin_product, equation.invars)))
 
     def _stacks_for(self, atom: Atom) -> list[Atom]:
         """The values whose stacks `_total` takes for an addend, in its order."""
@@ -147,11 +148,13 @@ class Fission:
     # Where the loop ends.
 
     def _is_weighted(self, equation: Equation) -> bool:
-        """Whether it is a product with a constant weight."""
-        return (
-            bool(self.body.producer(equation.outvars[0], "dot_general"))
-            and sum(map(self.body.varies, equation.invars)) == 1
-        )
+        """Whether it is a product with one constant matrix."""
+        if (
+            not self.body.producer(equation.outvars[0], "dot_general")
+            or equation.params["dimension_numbers"][1][0]
+        ):
+            return False
+        return sum(map(self.body.varies, equation.invars)) == 1
 
     def _follows_moved(self, variable: core.Var) -> bool:
         """Whether a value that no later turn needs is, or follows from, a product or reduction that moves."""

@@ -8,7 +8,7 @@ import collections
 import functools
 import math
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
@@ -71,6 +71,7 @@ def lightened(jaxpr: Jaxpr) -> Jaxpr:
         return jaxpr
 
     def run(*arguments: jax.Array) -> list[jax.Array]:
+        results: Sequence[Any]
         known, passed = dict(zip([*flat.constvars, *flat.invars], [*constants, *arguments], strict=True)), {}
         for equation in flat.eqns:
             key = next((key for key in pairs if id(equation) in key), None)
@@ -138,9 +139,14 @@ def _sources(
 def _is_repeatable(body: Body, equation: Equation, stored: Collection[core.Var]) -> bool:
     *operands, result = jaxprs.avals([*equation.invars, *equation.outvars])
     if equation.primitive is lax.dot_general_p:
-        depth = math.prod(operands[0].shape[axis] for axis in equation.params["dimension_numbers"][0][0])
-        is_larger = result.size > max(operand.size for operand in operands)
-        return is_larger and depth <= gains.DEEPEST_RECOMPUTED and all(map(body.varies, equation.invars))
+        (summed, _), (batch, _) = equation.params["dimension_numbers"]
+        depth, is_larger = (
+            math.prod(operands[0].shape[i] for i in summed),
+            all(result.size > x.size for x in operands),
+        )
+        # A product with a weight would only be moved before the backward loop, and be stored after all.
+        is_weighted = not batch and not all(map(body.varies, equation.invars))
+        return is_larger and depth <= gains.DEEPEST_RECOMPUTED and not is_weighted
     # A float that is computed again may differ in its last bit, and so must not meet a jump.
     jumps = equation.primitive.name in _JUMPS or not dtypes.is_inexact(result.dtype)
     floats = [
@@ -149,13 +155,13 @@ def _is_repeatable(body: Body, equation: Equation, stored: Collection[core.Var])
     return not jumps or all(x in stored for x in floats)
 
 
-def _options(scan: Equation) -> dict[str, object]:
+def _options(scan: Equation) -> dict[str, Any]:
     return {name: scan.params[name] for name in ("length", "reverse", "unroll")}
 
 
 def _forward(
     scan: Equation, pair: _Pair, operands: Sequence[jax.Array]
-) -> tuple[list[jax.Array], tuple[dict[core.Var, jax.Array], list[jax.Array]]]:
+) -> tuple[list[jax.Array | None], tuple[dict[core.Var, jax.Array], list[jax.Array]]]:
     """The loop's results, with None for the spared ones. Then its constants, and the sources' stacks."""
     body, loop, remaining = pair.body, pair.body.loop, iter(operands)
     constants, first, stacks = (
@@ -175,7 +181,7 @@ def _forward(
         )
 
     with traces.in_scope("/".join(jaxprs.scopes(scan))):
-        last, stacked = lax.scan(turn, list(first.values()), list(stacks.values()), **_options(scan))  # type: ignore[arg-type]
+        last, stacked = lax.scan(turn, list(first.values()), list(stacks.values()), **_options(scan))
     by_value = stacks | {
         x: stack
         for x, stack in zip([*outputs.values(), *further], stacked, strict=True)
@@ -185,7 +191,7 @@ def _forward(
     return [*last, *map(results.get, scan.outvars[len(first) :])], (
         constants,
         [by_value[x] for x in pair.sources],
-    )  # type: ignore[list-item]
+    )
 
 
 def _backward(
@@ -207,7 +213,7 @@ def _backward(
         own = dict(zip(distinct, slices, strict=True))
         values = constants | {x: own[id(stack)] for x, stack in zip(pair.sources, sources, strict=True)}
         given = [
-            pair.body.extend(values, [pair.spared[name]])[0] if stack is None else own[id(stack)]  # type: ignore[index]
+            pair.body.extend(values, [pair.spared[name]])[0] if stack is None else own[id(stack)]
             for name, stack in zip(names, stacks, strict=True)
         ]
         results = original(*operands[:fixed], *carries, *given)
@@ -217,7 +223,7 @@ def _backward(
         with traces.in_scope("/".join(jaxprs.scopes(scan))):
             last, stacked = lax.scan(
                 turn, list(operands[fixed:][:carried]), list(distinct.values()), **_options(scan)
-            )  # type: ignore[arg-type]
+            )
         return [*last, *stacked]
 
     # The work that moves out of this loop may take the memory that was spared.
