@@ -46,7 +46,9 @@ _KNOWN = {
     "rev": "dimensions",
     "round": "rounding_method",
     "scan": "jaxpr length reverse unroll num_consts num_carry ft_in ft_out",
-    **dict.fromkeys(("scatter", "scatter-add", "scatter_add"), f"{_INDEXING} update_jaxpr update_consts"),
+    **dict.fromkeys(
+        ("scatter", "scatter-add", "scatter_add"), f"{_INDEXING} update_jaxpr update_consts out_sharding"
+    ),
     "select_and_gather_add": f"select_prim {_DILATED}",
     "select_and_scatter_add": f"select_prim {_WINDOW}",
     "slice": "start_indices limit_indices strides",

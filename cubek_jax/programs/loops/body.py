@@ -90,10 +90,10 @@ class Body:
         self.uses = collections.Counter(
             variables([*outputs, *(x for equation in self.jaxpr.eqns for x in equation.invars)])
         )
-        self._carried = self._following(self.loop.carries)
-        self._varying = self._following([*self.loop.carries, *self.loop.scanned])
+        self._varying = self.following([*self.loop.carries, *self.loop.scanned])
 
-    def _following(self, starts: Iterable[core.Var]) -> set[core.Var]:
+    def following(self, starts: Iterable[core.Var]) -> set[core.Var]:
+        """Some values, and all that depend on them."""
         found = set(starts)
         for equation in self.jaxpr.eqns:
             if not found.isdisjoint(variables(equation.invars)):
@@ -103,10 +103,6 @@ class Body:
     def varies(self, atom: Atom) -> bool:
         """Whether a value may differ between the turns."""
         return isinstance(atom, core.Var) and atom in self._varying
-
-    def is_carried(self, atom: Atom) -> bool:
-        """Whether a value depends on an earlier turn."""
-        return isinstance(atom, core.Var) and atom in self._carried
 
     def producer(self, atom: Atom, *names: str) -> Equation | None:
         """The equation that gives a value, if any does, and if it is a plain one of any primitives named."""

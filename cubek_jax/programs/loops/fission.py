@@ -14,6 +14,7 @@ from jax.extend import core
 
 from cubek_jax.programs.loops.body import Body, Loop, Values, nbytes, variables
 from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.formula import PRIMITIVES
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Atom, Equation
@@ -22,6 +23,12 @@ _ADDITIONS = "add", "add_any"
 _READ_AND_WRITTEN = 2  # A sum is, in every turn.
 _VIEWS = "transpose", "reshape", "squeeze"
 _REDUCTIONS = "reduce_sum", "reduce_max", "reduce_min"
+# Under `vmap` these mean what they do in a loop. A random generator or a callback may not.
+_MOVABLE = (
+    *(*PRIMITIVES, *_VIEWS, *_REDUCTIONS, "dot_general", "broadcast_in_dim", "gather", "dynamic_slice"),
+    *("concatenate", "pad", "rev", "slice", "split", "stack", "unstack"),
+)
+_DEEPEST = 64  # Sums and views in a row, which are followed by recursion.
 
 # Runs a loop from its constants, its first carries and its stacks. Gives its last carries and its new stacks.
 Run = Callable[
@@ -41,6 +48,11 @@ class Fission:
 
     def __init__(self, body: Body, hoists: bool, reductions: bool, sinks: bool = True) -> None:
         self.body, whole = body, body.loop
+        additions = (
+            each for each in body.jaxpr.eqns if each.outvars and body.producer(each.outvars[0], *_ADDITIONS)
+        )
+        self._additions = {operand: each for each in additions for operand in variables(each.invars)}
+        self._in_products = self._linear_in_products()
         sums = {carry: self._addends(carry, following) for carry, following in whole.carries.items()}
         self.sums = {
             carry: addends
@@ -59,11 +71,13 @@ class Fission:
             *(x for addends in self.sums.values() for addend in addends for x in self._stacks_for(addend)),
         ]
         cuts, after = self._cuts()
+        fixed = (x for x in body.producers if body.varies(x) and not body.producer(x, *_MOVABLE))
+        waiting = body.following([*whole.carries, *fixed])
         staying = body.needed([*carries.values(), *cuts])
         hoisted = [
             each.outvars[0]
             for each in staying
-            if hoists and self._is_weighted(each) and not body.is_carried(each.outvars[0])
+            if hoists and self._is_weighted(each) and each.outvars[0] not in waiting
         ]
         self.hoisted, self.loop = hoisted, Loop(carries, [*whole.scanned, *hoisted], cuts)
         before = [x for equation in body.needed(hoisted) for x in equation.outvars if body.varies(x)]
@@ -91,26 +105,39 @@ class Fission:
 
     # Sums over the turns.
 
-    def _addends(self, carry: core.Var, atom: Atom) -> list[Atom] | None:
-        """What is added to a carry to give `atom`, if nothing else reads either."""
-        if not isinstance(atom, core.Var) or self.body.uses[atom] != 1:
-            return None
-        if atom is carry:
-            return []
-        if addition := self.body.producer(atom, *_ADDITIONS):
-            for own, other in (addition.invars, addition.invars[::-1]):
-                if (earlier := self._addends(carry, own)) is not None:
-                    return [*earlier, other]
-        return None
+    def _addends(self, carry: core.Var, following: Atom) -> list[Atom]:
+        """What is added to a carry to give its next value, if nothing else reads either."""
+        addends, total = [], carry
+        while self.body.uses[total] == 1 and total is not following:
+            addition = self._additions.get(total)
+            if not addition:
+                return []
+            addends.append(addition.invars[addition.invars[0] is total])
+            total = addition.outvars[0]
+        return addends if self.body.uses[total] == 1 else []
+
+    def _linear_in_products(self) -> dict[core.Var, Equation]:
+        """The products, and their sums and views. To add those up over the turns needs only the factors."""
+        body, found, depths = self.body, dict[core.Var, Equation](), dict[core.Var, int]()
+        for variable in body.producers:
+            equation = body.producer(variable, *_ADDITIONS, *_VIEWS, "pad", "slice", "split", "dot_general")
+            if not equation:
+                continue
+            name, operands = equation.primitive.name, equation.invars
+            if name == "pad":
+                operands = operands[: 1 + (getattr(operands[1], "val", None) != 0)]
+            depth = 1 + max((depths.get(x, 0) for x in variables(operands)), default=0)
+            is_tree = name not in _ADDITIONS or body.uses[variable] == 1
+            if (
+                all(map(body.varies, operands))
+                and is_tree
+                and (name == "dot_general" or 1 < depth <= _DEEPEST)
+            ):
+                found[variable], depths[variable] = equation, 1 if name == "dot_general" else depth
+        return found
 
     def _linear(self, atom: Atom) -> Equation | None:
-        """The equation for an addend, if its sum over the turns follows from less than its own stack."""
-        equation = self.body.producer(atom, *_ADDITIONS, *_VIEWS, "pad", "slice", "split", "dot_general")
-        if equation and equation.primitive is lax.pad_p:
-            return (
-                equation if getattr(equation.invars[1], "val", None) == 0 and self.body.varies(atom) else None
-            )
-        return equation if equation and all(map(self.body.varies, equation.invars)) else None
+        return self._in_products.get(atom) if isinstance(atom, core.Var) else None
 
     def _has_thin_product(self, atom: Atom) -> bool:
         """Whether an addend has a product that takes longer to add up than its factors take to store."""
@@ -158,13 +185,8 @@ class Fission:
 
     def _follows_moved(self, variable: core.Var) -> bool:
         """Whether a value that no later turn needs is, or follows from, a product or reduction that moves."""
-        equation = self.body.producer(variable)
-        if (
-            not equation
-            or variable in self._live
-            or not self.body.varies(variable)
-            or list(core.jaxprs_in_params(equation.params))
-        ):
+        equation = self.body.producer(variable, *_MOVABLE)
+        if not equation or variable in self._live or not self.body.varies(variable):
             return False
         if self._moved and self.body.producer(variable, *self._moved):
             return equation.primitive is not lax.dot_general_p or self._is_weighted(equation)

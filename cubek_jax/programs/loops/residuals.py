@@ -71,7 +71,7 @@ def lightened(jaxpr: Jaxpr) -> Jaxpr:
         return jaxpr
 
     def run(*arguments: jax.Array) -> list[jax.Array]:
-        results: Sequence[Any]
+        results: Any
         known, passed = dict(zip([*flat.constvars, *flat.invars], [*constants, *arguments], strict=True)), {}
         for equation in flat.eqns:
             key = next((key for key in pairs if id(equation) in key), None)
@@ -94,16 +94,19 @@ def lightened(jaxpr: Jaxpr) -> Jaxpr:
 def _paired(forward: Equation, for_backward: Collection[core.Var]) -> _Pair | None:
     """Goes through the forward loop's stacks in the order of its body, and spares each one that it can."""
     stacks = forward.outvars[jaxprs.scan_operands(forward)[1] :]
-    if not any(stack in for_backward and jaxprs.aval(stack).size >= _SMALLEST for stack in stacks):
+    if not any(stack in for_backward for stack in stacks):
         return None
     body = Body(forward)
     stacked = [
         (stack, x) for stack, x in zip(stacks, body.loop.stacked, strict=True) if isinstance(x, core.Var)
     ]
+    # From jax 0.12 on, values that are the same in every turn are stacked too.
     kept = {
         x
         for stack, x in stacked
-        if stack not in for_backward or jaxprs.aval(stack).size < _SMALLEST or not body.producer(x)
+        if stack not in for_backward
+        or (jaxprs.aval(stack).size < _SMALLEST and body.varies(x))
+        or not body.producer(x)
     }
     stored, spared, sources = {*kept, *body.loop.scanned}, set[core.Var](), dict[core.Var, None]()
     for value in (

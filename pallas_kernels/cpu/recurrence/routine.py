@@ -20,7 +20,7 @@ from pallas_kernels.planning.device import MEMORY_BYTES_PER_CYCLE, NARROWEST_VEC
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Array, Operands, Recurrence, Results
 from pallas_kernels.problems.geometry import cdiv, round_up
-from pallas_kernels.problems.recurrence import Apply, Multiply
+from pallas_kernels.problems.recurrence import Apply, Multiply, Part
 
 _MOST_ROWS = (
     32  # In a block. They repay each load of the weights, and their values still fit L2 beside those.
@@ -116,10 +116,18 @@ def launch(problem: Recurrence, plan: Plan, operands: Operands[jax.Array], launc
     blocking = _Blocking.of(problem, launcher.device)
     rows, turns = Dynamic(problem.rows), Dynamic(problem.turns)
 
+    is_ragged = problem.rows % blocking.block != 0
+    has_narrow_part = any(isinstance(x, Part) and x.width < NARROWEST_VECTOR for x in problem.body.steps)
+
     def blocked(array: Array) -> Blocked:
         """An array that ends in `[rows, width]`. Only vectors that run down the rows can overhang it."""
         *stacked, count, width = array.shape
-        own = Span(rows, blocking.block, (("block", blocking.block),), overhangs=width < NARROWEST_VECTOR)
+        own = Span(
+            rows,
+            blocking.block,
+            (("block", blocking.block),),
+            overhangs=is_ragged and (width < NARROWEST_VECTOR or has_narrow_part),
+        )
         spans = [
             *(Span.whole(turns if size > 1 else 1) for size in stacked),
             own if count == problem.rows else Span.whole(1),
