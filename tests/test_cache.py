@@ -16,6 +16,7 @@ import pytest
 
 import cubek_jax as ck
 import pallas_kernels
+from cubek_jax.programs import gains
 from pallas_kernels import native
 from pallas_kernels.cpu import call
 from pallas_kernels.planning import cache
@@ -189,7 +190,8 @@ def test_epilogues_that_differ_only_in_a_second_derivative_are_told_apart():
     assert [second(epilogue(curvature))(jax.numpy.ones(())) for curvature in (2, 3)] == [2, 3]
 
 
-def test_the_kernels_of_a_fused_program_compile_on_other_threads(compiled):
+def test_the_kernels_of_a_fused_program_compile_on_other_threads(compiled, monkeypatch):
+    monkeypatch.setattr(gains, "saved_by_chains", lambda *_: 0)
     x, w = jnp.ones((130, 29)), jnp.ones((29, 31))
     result = ck.jit(lambda x, w: ck.matmul(ck.matmul(x, w), w, transpose_b=True))(x, w)
     assert (result == 29 * 31).all()

@@ -15,8 +15,6 @@ from tests.checks import random
 from tests.fusion import layers
 from tests.fusion.layers import chains, fused, training
 
-pytestmark = pytest.mark.usefixtures("optimizing_xla")
-
 QUERIES, KEYS = 150, 170
 PLACES = np.arange(QUERIES)[:, None] - np.arange(KEYS)
 IS_TOKEN = (np.arange(KEYS) < np.array([[40], [160]]))[:, None, None]

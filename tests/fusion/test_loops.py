@@ -15,8 +15,6 @@ from pallas_kernels.support import jaxprs
 from tests.checks import random
 from tests.fusion import layers
 
-pytestmark = pytest.mark.usefixtures("optimizing_xla")
-
 
 def ops(function, *args):
     return [plan.op for plan in ck.explain(ck.jit(function), *args)]
@@ -310,6 +308,7 @@ class Cell:
         return jax.nn.relu(self.weight(self.choice([len(y), 20]), y.shape[1]) @ y.T).T
 
 
+@pytest.mark.usefixtures("optimizing_xla")
 @pytest.mark.parametrize("seed", range(int(os.environ.get("CUBEK_SEEDS", 6))))
 def test_a_random_loop(seed):
     rng = np.random.default_rng([seed, 4])

@@ -14,8 +14,6 @@ from cubek_jax.primitives import fused
 from tests.checks import random
 from tests.fusion import layers
 
-pytestmark = pytest.mark.usefixtures("optimizing_xla")
-
 
 def rotary(x, w):
     first, second = jnp.split((x @ w).reshape(2, 90, 3, 48), 2, -1)

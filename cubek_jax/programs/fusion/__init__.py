@@ -5,6 +5,8 @@ reading.py    a jaxpr as a graph, through views.py, with arithmetic.py for its m
 widening.py   the bf16 work that is not rounded on its way to f32
 absorbing.py  padding, cropping and transposing that a product can do for nothing
 capturing.py  the work that needs no argument, which is done while compiling
+chaining.py   products in a row as one kernel, in the regions.py that it finds by following their axes.py
+placing.py    concatenations and updates that need no copy
 storing.py    which values are stored, and which are computed again wherever they are read
 grouping.py   which kernel computes each stored value and each sum
 kernels.py    a group as a problem for the CPU's routines, with in_place.py for the copies that it skips
