@@ -67,15 +67,11 @@ class Choice:
 
     @property
     def sides(self) -> list[Function]:
-        return [functools.partial(_evaluate, jaxpr) for jaxpr in (self.jaxpr, self.lax.jaxpr)]
+        return [functools.partial(jaxprs.evaluate, jaxpr) for jaxpr in (self.jaxpr, self.lax.jaxpr)]
 
 
 def _traced(function: Function, avals: Sequence[Aval]) -> Jaxpr:
     return jax.make_jaxpr(function)(*avals)
-
-
-def _evaluate(jaxpr: Jaxpr, *operands: jax.Array) -> list[jax.Array]:
-    return jax.core.eval_jaxpr(*jaxprs.opened(jaxpr), *operands)
 
 
 def _types(arrays: Sequence[jax.Array]) -> tuple[Aval, ...]:
@@ -137,7 +133,7 @@ def _linearized(jaxpr: Jaxpr, lax: Lax, aval: Aval, change: Aval) -> tuple[Choic
         return jax.core.eval_jaxpr(partial_eval.dce_jaxpr(body, [True], True)[0], constants, x, change)
 
     return (
-        choice.with_sides(functools.partial(_evaluate, passes), with_zeros, [aval], ()),
+        choice.with_sides(functools.partial(jaxprs.evaluate, passes), with_zeros, [aval], ()),
         choice.with_sides(our_tangent, their_tangent, [change, aval, *saved], [0]),
     )
 
@@ -186,7 +182,9 @@ def _lower(
         is_taken = any(bound.plan(jaxprs.avals(atoms), platform).routine for bound, atoms in passes if bound)
     else:
         is_taken = platform == "cpu" and not lowerings.is_for_export(lowering)
-    return mlir.lower_fun(functools.partial(_evaluate, jaxpr if is_taken else lax.jaxpr))(lowering, *operands)
+    return mlir.lower_fun(functools.partial(jaxprs.evaluate, jaxpr if is_taken else lax.jaxpr))(
+        lowering, *operands
+    )
 
 
 def _checkify(checks: rules.Checks, *operands: jax.Array, jaxpr: Jaxpr, lax: Lax) -> list[jax.Array]:
@@ -204,5 +202,5 @@ ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 for _platform in ("cpu", "cuda", None):
     mlir.register_lowering(primitive, functools.partial(_lower, _platform), platform=_platform)
-interpreters.register(primitive, lambda *operands, jaxpr, lax: _evaluate(lax.jaxpr, *operands))
+interpreters.register(primitive, lambda *operands, jaxpr, lax: jaxprs.evaluate(lax.jaxpr, *operands))
 rules.register_checkify_rule(primitive, _checkify)

@@ -31,7 +31,7 @@ def enclosed(function: Function, backend: str | None, *operands: jax.Array) -> l
 
 
 def _function(jaxpr: Jaxpr) -> Function:
-    return functools.partial(jax.core.eval_jaxpr, *jaxprs.opened(jaxpr))
+    return functools.partial(jaxprs.evaluate, jaxpr)
 
 
 def _of_some(function: Function, operands: Sequence[jax.Array], places: Sequence[int]) -> Function:

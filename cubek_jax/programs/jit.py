@@ -96,7 +96,7 @@ def _lower(
         return None
     if fused.is_marked(parameters) and not lowerings.is_only_for_cpu(lowering):
         # Only our mark made it a call.
-        as_it_was = functools.partial(jax.core.eval_jaxpr, *jaxprs.opened(parameters["jaxpr"]))
+        as_it_was = functools.partial(jaxprs.evaluate, parameters["jaxpr"])
         return mlir.lower_fun(as_it_was)(lowering, *operands)
     if not marking.is_worth_fusing(parameters):
         return None

@@ -8,6 +8,8 @@ INTEGERS = tuple(np.dtype(f"{kind}{size}") for size in (1, 2, 4, 8) for kind in 
 # The integers that products take. Wider ones would overflow the int32 sums at once.
 BYTES = INTEGERS[:2]
 BOOL, INT32, FLOAT32, BFLOAT16 = map(np.dtype, (bool, np.int32, np.float32, jnp.bfloat16))
+NUMBERS = frozenset(FLOATS + INTEGERS)
+IN_KERNELS = NUMBERS | {BOOL}  # All that a CPU kernel can hold.
 
 
 def is_float(dtype: np.dtype) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -27,6 +27,10 @@ CALLS = PLAIN_CALLS | CUSTOM_DERIVATIVE_CALLS
 def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, list[ArrayLike]]:
     """A jaxpr and its constants. Before 0.11 closed and open jaxprs are two classes."""
     return cast(core.Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), list(getattr(jaxpr, "consts", ()))
+
+
+def evaluate(jaxpr: Jaxpr, *operands: ArrayLike) -> list[jax.Array]:
+    return jax.core.eval_jaxpr(*opened(jaxpr), *operands)
 
 
 def is_understood(equation: Equation) -> bool:
@@ -82,6 +86,11 @@ def scan_operands(equation: Equation) -> tuple[int, int]:
 
     carried = unsliced(equation.outvars, body.outvars)
     return unsliced(equation.invars, body.invars) - carried, carried
+
+
+def scan_options(equation: Equation) -> dict[str, Any]:
+    """The keywords with which `lax.scan` runs as this scan does."""
+    return {name: equation.params[name] for name in ("length", "reverse", "unroll")}
 
 
 def scopes(equation: Equation) -> list[str]:

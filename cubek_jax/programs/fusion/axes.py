@@ -128,13 +128,11 @@ class Dot(NamedTuple):
 
 
 def _is_plain_dot(equation: jaxprs.Equation) -> bool:
-    if equation.primitive is not lax.dot_general_p or traces.is_annotated(equation):
+    if equation.primitive is not lax.dot_general_p or not traces.is_plain(equation):
         return False
     precision, avals = equation.params["precision"], jaxprs.avals([*equation.invars, *equation.outvars])
     is_known = isinstance(precision, tuple | None) or precision in _ROUNDINGS
-    return (
-        is_known and jaxprs.is_understood(equation) and all(x.size and traces.is_on_device(x) for x in avals)
-    )
+    return is_known and all(x.size and traces.is_on_device(x) for x in avals)
 
 
 Labelled = Sequence[tuple[object, int]]  # The name and the size of each axis of an array.

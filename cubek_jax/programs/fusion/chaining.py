@@ -87,10 +87,9 @@ def _staged(region: Region) -> tuple[Region, list[_Stage]] | None:
 
 def _apart(region: Region, stages: Sequence[_Stage]) -> gains.Apart:
     """What the region costs with no chain."""
-    dots = [*region.producers.values(), *(sink.dot for sink in region.sinks.values() if sink.dot)]
-    ops = [dot.node.op for dot in dots]
+    ops = [dot.node.op for dot in region.dots]
     copies = {node for node in region.wide if isinstance(node.op, Move)}
-    copies |= {array for dot in dots for array in dot.arrays[:RESULT] if isinstance(array.op, Move)}
+    copies |= {array for dot in region.dots for array in dot.arrays[:RESULT] if isinstance(array.op, Move)}
     reductions = sum(isinstance(node.op, Reduction) for node in region.of_rows)
     stored = sum(result in region.wide for stage in stages for result in stage.results)
     return gains.Apart(
@@ -119,8 +118,7 @@ class _Writer:
 
     def __init__(self, region: Region) -> None:
         self.region, self.shape = region, region.frame.shape
-        dots = [*region.producers.values(), *(sink.dot for sink in region.sinks.values() if sink.dot)]
-        accumulators = {dot.accumulator for dot in dots}
+        accumulators = {dot.accumulator for dot in region.dots}
         if len(accumulators) > 1:
             raise Unfit
         (self.accumulator,) = accumulators

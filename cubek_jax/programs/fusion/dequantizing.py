@@ -277,7 +277,7 @@ def _as_they_lie(operands: Sequence[Operand]) -> list[Operand]:
 
 
 def _calling(jaxpr: Jaxpr, *operands: Operand) -> list[jax.Array]:
-    return jax.core.eval_jaxpr(*jaxprs.opened(jaxpr), *map(_floats, operands))
+    return jaxprs.evaluate(jaxpr, *map(_floats, operands))
 
 
 def _state(operands: Sequence[Operand]) -> list[jax.Array]:
@@ -296,8 +296,7 @@ def _scan(equation: Equation, *operands: Operand) -> list[jax.Array]:
         return results[:carried], results[carried:]
 
     stacks = [_stack(x) if isinstance(x, _Weights) else x for x in operands[sliced:]]
-    options = {name: parameters[name] for name in ("length", "reverse", "unroll")}
-    state, stacked = lax.scan(step, _state(operands[fixed:sliced]), stacks, **options)
+    state, stacked = lax.scan(step, _state(operands[fixed:sliced]), stacks, **jaxprs.scan_options(equation))
     return [*state, *stacked]
 
 

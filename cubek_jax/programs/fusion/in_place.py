@@ -153,7 +153,7 @@ def is_named(node: Node, *names: str) -> bool:
     """Whether it is a plain equation of one of these primitives."""
     if not isinstance(node.op, Opaque) or node.op.equation.primitive.name not in names:
         return False
-    return jaxprs.is_understood(node.op.equation) and not traces.is_annotated(node.op.equation)
+    return traces.is_plain(node.op.equation)
 
 
 def sliced(

@@ -35,7 +35,6 @@ from pallas_kernels.problems.strided import Strided, cuts_of
 from pallas_kernels.support import jaxprs
 
 _UPDATE = "dynamic_update_slice"
-_DTYPES = {*dtypes.FLOATS, *dtypes.INTEGERS}
 
 
 def place(graph: Graph) -> None:
@@ -50,7 +49,7 @@ def place(graph: Graph) -> None:
             )
             for_kernels |= {node} if is_copy else set()
     for node in readers:
-        if node.op == Pick(0) and storing.SMALLEST <= node.size <= MAX_AXIS and node.dtype in _DTYPES:
+        if node.op == Pick(0) and storing.SMALLEST <= node.size <= MAX_AXIS and node.dtype in dtypes.NUMBERS:
             giver = node.operands[0]
             if isinstance(giver.op, Rearrange) and giver.op.operation.name == "concatenate":
                 if all(_is_slice(part, readers) for part in giver.operands):

@@ -42,7 +42,6 @@ from pallas_kernels.support.jaxprs import Aval, Equation, Jaxpr
 Rule = Callable[..., Sequence[View] | None]  # (reader, equation, *operands)
 SomeRule = TypeVar("SomeRule", bound=Rule)
 _RULES: dict[str, Rule] = {}
-_DTYPES = {*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL}
 
 
 def read(jaxpr: Jaxpr, algorithm: str = "direct") -> Graph:
@@ -104,11 +103,16 @@ class _Reader(Builder):
 
 
 def _is_plain(aval: object) -> bool:
-    return isinstance(aval, Aval) and aval.dtype in _DTYPES and aval.size > 0 and traces.is_on_device(aval)
+    return (
+        isinstance(aval, Aval)
+        and aval.dtype in dtypes.IN_KERNELS
+        and aval.size > 0
+        and traces.is_on_device(aval)
+    )
 
 
 def _rule_for(equation: Equation) -> Rule | None:
-    if traces.is_annotated(equation) or not jaxprs.is_understood(equation):
+    if not traces.is_plain(equation):
         return None
     # Until it is differentiated, a checkpoint is only a call.
     if equation.primitive.name in jaxprs.CALLS or equation.params.get("differentiated") is False:
@@ -389,7 +393,7 @@ def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | 
             total = _reduced(reader, "sum", operands[0], problem.axes, problem.result.dtype)
             return [views.reshaped(reader, total, problem.result.shape)]
         case Elementwise() if not problem.function.lacking(
-            "cpu", lambda step: set(jaxprs.dtypes(step)) <= _DTYPES
+            "cpu", lambda step: set(jaxprs.dtypes(step)) <= dtypes.IN_KERNELS
         ):
             pairs = zip(operands, problem.function.arguments, strict=True)
             arguments = [_converted(reader, operand, dtype) for operand, (_, dtype) in pairs]

@@ -186,6 +186,11 @@ class Region:
         sink = Sink(result, dot.beside(own, RESULT, shape, strides), source, dot)
         return sink if sink.sums_columns == bool(dot.beside(own, sink.other, shape, strides)[-2]) else None
 
+    @property
+    def dots(self) -> list[Dot]:
+        """The products into the region, and those out of it."""
+        return [*self.producers.values(), *(sink.dot for sink in self.sinks.values() if sink.dot)]
+
     def __contains__(self, node: Node | None) -> bool:
         return node in self.wide or node in self.of_rows
 

@@ -6,7 +6,6 @@ A value still has one definition. Whatever reads it as bf16 gets the rounding of
 
 import dataclasses
 
-import jax.numpy as jnp
 import numpy as np
 
 from cubek_jax.programs.fusion.graph import (
@@ -26,7 +25,7 @@ from pallas_kernels.problems import Array, Product, dtypes
 from pallas_kernels.problems.formula import Operation
 from pallas_kernels.problems.strided import Strided
 
-_BF16, _F32 = np.dtype(jnp.bfloat16), dtypes.FLOAT32
+_BF16, _F32 = dtypes.BFLOAT16, dtypes.FLOAT32
 # These ask for the rounded value: they read its bits, or jump where it does.
 _TAKE_ROUNDED = {
     *("bitcast_convert_type", "convert_element_type", "nextafter", "reduce_precision"),

@@ -44,7 +44,7 @@ def _inlined(jaxpr: Jaxpr, *arguments: jax.Array) -> list[jax.Array]:
     known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
     for equation in body.eqns:
         operands = [read(known, atom) for atom in equation.invars]
-        is_plain = jaxprs.is_understood(equation) and not traces.is_annotated(equation)
+        is_plain = traces.is_plain(equation)
         if (
             equation.primitive.name in jaxprs.CALLS
             and is_plain
@@ -92,6 +92,11 @@ class Body:
         )
         self._varying = self.following([*self.loop.carries, *self.loop.scanned])
 
+    def bound(self, operands: Iterable[jax.Array]) -> list[dict[core.Var, jax.Array]]:
+        """The scan's operands by their variables: the constants, the first carries, and the stacks."""
+        remaining, groups = iter(operands), (self.constants, self.loop.carries, self.loop.scanned)
+        return [dict(zip(own, remaining, strict=False)) for own in groups]
+
     def following(self, starts: Iterable[core.Var]) -> set[core.Var]:
         """Some values, and all that depend on them."""
         found = set(starts)
@@ -109,8 +114,7 @@ class Body:
         equation = self.producers.get(atom) if isinstance(atom, core.Var) else None
         if not equation or not names:
             return equation
-        is_plain = jaxprs.is_understood(equation) and not traces.is_annotated(equation)
-        return equation if is_plain and equation.primitive.name in names else None
+        return equation if traces.is_plain(equation) and equation.primitive.name in names else None
 
     def needed(self, wanted: Iterable[Atom], known: Collection[core.Var] = ()) -> list[Equation]:
         """The equations that give some values from those that are known, in order."""

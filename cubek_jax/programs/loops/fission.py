@@ -87,10 +87,8 @@ class Fission:
 
     def run(self, operands: Sequence[jax.Array], turns: int, run_loop: Run) -> list[jax.Array]:
         """Gives the scan's results, from its operands."""
-        body, whole, remaining = self.body, self.body.loop, iter(operands)
-        constants, first, stacks = (
-            dict(zip(own, remaining, strict=False)) for own in (body.constants, whole.carries, whole.scanned)
-        )
+        body, whole = self.body, self.body.loop
+        constants, first, stacks = body.bound(operands)
         stacks |= zip(self.hoisted, body.evaluate_turns(self.hoisted, constants, stacks, turns), strict=True)
         last, cuts = run_loop(constants, [first[carry] for carry in self.loop.carries], list(stacks.values()))
         stacks |= zip(variables(self.loop.stacked), cuts, strict=True)

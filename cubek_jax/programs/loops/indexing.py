@@ -26,7 +26,7 @@ _Arrays = list[jax.Array]
 
 def is_large(atom: Atom) -> bool:
     aval = jaxprs.aval(atom)
-    return aval.size >= _LARGE and aval.dtype in (*dtypes.FLOATS, *dtypes.INTEGERS)
+    return aval.size >= _LARGE and aval.dtype in dtypes.NUMBERS
 
 
 def _updates(body: Body, loop: Loop) -> dict[core.Var, Equation]:
@@ -92,9 +92,7 @@ def run(
     ]
     inputs = lax.iota(np.int32, turns), [stacks[x] for x in sliced]
     with jax.named_scope(SCOPE):
-        (last, full), others = lax.scan(
-            turn, (list(first), empty), inputs, turns, scan.params["reverse"], scan.params["unroll"]
-        )
+        (last, full), others = lax.scan(turn, (list(first), empty), inputs, **jaxprs.scan_options(scan))
     results = dict(zip([*written, *returned], [*full, *others], strict=True))
     return last, [results[y] for y in loop.stacked]
 

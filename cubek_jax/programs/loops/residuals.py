@@ -5,7 +5,6 @@ loop, fusion decides what to store. Between two loops, this does.
 """
 
 import collections
-import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -50,20 +49,17 @@ def lightened(jaxpr: Jaxpr) -> Jaxpr:
     if names["scan"] < 2 or names[quantized.mark.name] or jaxpr.effects:
         return jaxpr
     flat, constants = jaxprs.opened(flattened(jaxpr))
-    scans = [
-        each
-        for each in flat.eqns
-        if each.primitive.name == "scan" and jaxprs.is_understood(each) and not traces.is_annotated(each)
-    ]
+    scans = [each for each in flat.eqns if each.primitive.name == "scan" and traces.is_plain(each)]
     uses = collections.Counter(
         variables([*flat.outvars, *(x for equation in flat.eqns for x in equation.invars)])
     )
     pairs: dict[tuple[int, int], _Pair] = {}
+    only_scanned = [
+        {x for x in variables(scan.invars[sum(jaxprs.scan_operands(scan)) :]) if uses[x] == 1}
+        for scan in scans
+    ]
     for forward in scans:
-        for backward in scans:
-            stacks = {
-                x for x in variables(backward.invars[sum(jaxprs.scan_operands(backward)) :]) if uses[x] == 1
-            }
+        for backward, stacks in zip(scans, only_scanned, strict=True):
             is_free = not any(id(each) in key for key in pairs for each in (forward, backward))
             if is_free and (pair := _paired(forward, stacks)):
                 pairs[id(forward), id(backward)] = pair
@@ -109,9 +105,8 @@ def _paired(forward: Equation, for_backward: Collection[core.Var]) -> _Pair | No
         or not body.producer(x)
     }
     stored, spared, sources = {*kept, *body.loop.scanned}, set[core.Var](), dict[core.Var, None]()
-    for value in (
-        x for equation in body.jaxpr.eqns for x in equation.outvars if x in {x for _, x in stacked} - kept
-    ):
+    candidates = {x for _, x in stacked} - kept
+    for value in filter(candidates.__contains__, body.producers):
         if (own := _sources(body, value, stored, spared)) is None:
             stored.add(value)
         else:
@@ -158,18 +153,12 @@ def _is_repeatable(body: Body, equation: Equation, stored: Collection[core.Var])
     return not jumps or all(x in stored for x in floats)
 
 
-def _options(scan: Equation) -> dict[str, Any]:
-    return {name: scan.params[name] for name in ("length", "reverse", "unroll")}
-
-
 def _forward(
     scan: Equation, pair: _Pair, operands: Sequence[jax.Array]
 ) -> tuple[list[jax.Array | None], tuple[dict[core.Var, jax.Array], list[jax.Array]]]:
     """The loop's results, with None for the spared ones. Then its constants, and the sources' stacks."""
-    body, loop, remaining = pair.body, pair.body.loop, iter(operands)
-    constants, first, stacks = (
-        dict(zip(own, remaining, strict=False)) for own in (body.constants, loop.carries, loop.scanned)
-    )
+    body, loop = pair.body, pair.body.loop
+    constants, first, stacks = body.bound(operands)
     outputs = {
         stack: x
         for stack, x in zip(scan.outvars[len(first) :], loop.stacked, strict=True)
@@ -184,7 +173,9 @@ def _forward(
         )
 
     with traces.in_scope("/".join(jaxprs.scopes(scan))):
-        last, stacked = lax.scan(turn, list(first.values()), list(stacks.values()), **_options(scan))
+        last, stacked = lax.scan(
+            turn, list(first.values()), list(stacks.values()), **jaxprs.scan_options(scan)
+        )
     by_value = stacks | {
         x: stack
         for x, stack in zip([*outputs.values(), *further], stacked, strict=True)
@@ -204,10 +195,7 @@ def _backward(
     constants: dict[core.Var, jax.Array],
     sources: Sequence[jax.Array],
 ) -> list[jax.Array]:
-    (fixed, carried), original = (
-        jaxprs.scan_operands(scan),
-        functools.partial(jax.core.eval_jaxpr, *jaxprs.opened(scan.params["jaxpr"])),
-    )
+    fixed, carried = jaxprs.scan_operands(scan)
     names, stacks = scan.invars[fixed + carried :], operands[fixed + carried :]
     # A stack that it reads already must not count twice, nor be copied twice.
     distinct = {id(stack): stack for stack in (*stacks, *sources) if stack is not None}
@@ -219,13 +207,13 @@ def _backward(
             pair.body.extend(values, [pair.spared[name]])[0] if stack is None else own[id(stack)]
             for name, stack in zip(names, stacks, strict=True)
         ]
-        results = original(*operands[:fixed], *carries, *given)
+        results = jaxprs.evaluate(scan.params["jaxpr"], *operands[:fixed], *carries, *given)
         return results[:carried], results[carried:]
 
     def loop() -> list[jax.Array]:
         with traces.in_scope("/".join(jaxprs.scopes(scan))):
             last, stacked = lax.scan(
-                turn, list(operands[fixed:][:carried]), list(distinct.values()), **_options(scan)
+                turn, list(operands[fixed:][:carried]), list(distinct.values()), **jaxprs.scan_options(scan)
             )
         return [*last, *stacked]
 
@@ -239,8 +227,6 @@ def _backward(
             if equation.primitive.name == "scan"
             else None
         )
-        results = (
-            jax.core.eval_jaxpr(*jaxprs.opened(faster), *given) if faster else traces.rebind(equation, given)
-        )
+        results = jaxprs.evaluate(faster, *given) if faster else traces.rebind(equation, given)
         known.update(zip(equation.outvars, results, strict=True))
     return [read(known, atom) for atom in traced.outvars]

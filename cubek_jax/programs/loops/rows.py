@@ -32,7 +32,6 @@ Axis = int | None
 _MOST_EQUATIONS = 1500  # A longer body takes long to compile, and has enough work to hide XLA's loop.
 _DEEPEST = 150  # Equations in a row, at a few Python frames each.
 _WIDEST = 4096  # Features. A sum of so many is still accurate, and their rows fit a cache.
-_DTYPES = {*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL}
 
 
 class _RowsMeet(Exception):
@@ -149,7 +148,9 @@ class Kernel:
     def _found(self, variable: core.Var, axis: Axis) -> Source:
         """The step for a value. It has only one feature if all of the value's are alike."""
         aval, width = jaxprs.aval(variable), _width(variable, axis)
-        _require(aval.dtype in _DTYPES and aval.size and width <= _WIDEST and self._depth < _DEEPEST)
+        _require(
+            aval.dtype in dtypes.IN_KERNELS and aval.size and width <= _WIDEST and self._depth < _DEEPEST
+        )
         if variable in self._carries:
             number, own = self._carries[variable]
             _require(own == axis)
@@ -169,7 +170,7 @@ class Kernel:
     def _source(self, atom: Atom, axis: Axis) -> Source:
         aval = jaxprs.aval(atom)
         if isinstance(atom, core.Literal):
-            _require(aval.size == 1 and aval.dtype in _DTYPES)
+            _require(aval.size == 1 and aval.dtype in dtypes.IN_KERNELS)
             return Scalar.of(atom.val, aval.dtype)
         return self._value(atom, axis if axis is not None and aval.shape and aval.shape[axis] > 1 else None)
 

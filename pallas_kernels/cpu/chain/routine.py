@@ -24,7 +24,7 @@ from pallas_kernels.problems.sweep import term_name
 
 def plan(problem: Chain, blueprint: Blueprint | None, device: Cpu) -> Plan:
     blocking = blocking_of(problem, device)
-    scratch = sum(array.nbytes for array in _Describer(blocking).scratch().values())
+    scratch = sum(array.nbytes for array in blocking.scratch.values())
     return Plan(problem, "cpu", grid=(*problem.shape[:-2], blocking.splits), scratch_bytes=scratch)
 
 

@@ -44,7 +44,7 @@ def lacking(*functions: Epilogue | None) -> str | None:
     """A primitive in these that the compiler does not translate, if there is one."""
 
     def takes(equation: jaxprs.Equation) -> bool:
-        return set(jaxprs.dtypes(equation)) <= {*dtypes.FLOATS, *dtypes.INTEGERS, dtypes.BOOL}
+        return set(jaxprs.dtypes(equation)) <= dtypes.IN_KERNELS
 
     return next(filter(None, (function.lacking("cpu", takes) for function in functions if function)), None)
 

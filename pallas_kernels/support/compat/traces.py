@@ -17,7 +17,7 @@ from pallas_kernels.support.compat.private import (
     sharding_impls,
     source_info_util,
 )
-from pallas_kernels.support.jaxprs import Aval, Equation
+from pallas_kernels.support.jaxprs import Aval, Equation, is_understood
 
 
 def is_staging() -> bool:
@@ -91,6 +91,11 @@ def inside(equation: Equation) -> Iterator[None]:
         config._check_vma(equation.params["check_vma"]),
     ):
         yield
+
+
+def is_plain(equation: Equation) -> bool:
+    """Whether a rule for its primitive may take its place: it knows all that the equation asks for."""
+    return is_understood(equation) and not is_annotated(equation)
 
 
 def is_annotated(equation: Equation) -> bool:
