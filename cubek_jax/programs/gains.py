@@ -141,7 +141,8 @@ class Apart(NamedTuple):
 
 def saved_by_chains(chains: Sequence[Chain], apart: Apart) -> float:
     """The cycles that some chains save, beside the same work apart. It is negative if they lose."""
-    products = sum(map(_cycles, apart.ours)) + sum(_priced(on_xla(op)) for op in apart.theirs)
+    theirs = (max(_priced(on_xla(op)) - _FEWEST_CYCLES_SAVED, 0) for op in apart.theirs)
+    products = sum(map(_cycles, apart.ours)) + sum(theirs)
     passes = (
         apart.work * _SWEPT + apart.reductions * _PASS
     ) * apart.size + apart.reductions * _FEWEST_CYCLES_SAVED

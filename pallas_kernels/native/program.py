@@ -335,13 +335,13 @@ def _element(builder: Builder, integers: Vec, number: int) -> Vec:
 def _block(
     context: translate.Context, array: Ref, mapping: Any, limits: Sequence[Affine], trusted: bool
 ) -> Ref:
-    """The ref to an array's block. A trusted kernel keeps inside on each unpadded side of an `Element`."""
+    """The ref to an array's block. A trusted kernel keeps inside on each unpadded or squeezed axis."""
     indices = translate.evaluate(context, mapping.index_map_jaxpr, *context.program_ids)
     extents = []
     for extent, dim, value, limit in zip(array.extents, mapping.block_shape, indices, limits, strict=True):
         index = value.index(context.builder)
         if isinstance(dim, pl.Squeezed):
-            extents.append(extent.block(index, limit, None, vouched=False))
+            extents.append(extent.block(index, limit, None, vouched=trusted))
         elif isinstance(dim, pl.Blocked):
             extents.append(extent.block(index * limit, limit, dim.block_size, vouched=False))
         elif isinstance(dim, pl.Element):
