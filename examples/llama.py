@@ -45,38 +45,65 @@ def empty_cache(config: Config, slots: int, dtype: DTypeLike = jnp.float32) -> C
     return [jnp.zeros(shape, dtype) for _ in range(2 * config.num_hidden_layers)]
 
 
+def _norm(config: Config, x: jax.Array, scale: jax.Array) -> jax.Array:
+    wide = x.astype(jnp.float32)
+    normal = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + config.rms_norm_eps)
+    return normal.astype(x.dtype) * scale
+
+
+def of_layer(weights: Weights, number: int) -> Weights:
+    prefix = f"layers.{number}."
+    return {name.removeprefix(prefix): array for name, array in weights.items() if name.startswith(prefix)}
+
+
+def layer(
+    config: Config, weights: Weights, cache: Cache, x: jax.Array, start: int
+) -> tuple[jax.Array, Cache]:
+    """One layer, with its own weights and its own keys and values. In training it has no cache."""
+
+    def dense(name: str, x: jax.Array) -> jax.Array:
+        return x @ weights[f"{name}_proj.weight"].T
+
+    def rotated(x: jax.Array) -> jax.Array:
+        (first, second), cos, sin = jnp.split(x, 2, -1), jnp.cos(angles), jnp.sin(angles)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+    positions = start + jnp.arange(len(x))
+    angles = positions[:, None, None] * config.rope_theta ** (-np.arange(0, config.depth, 2) / config.depth)
+    y = _norm(config, x, weights["input_layernorm.weight"])
+    query, key, value = (dense(f"self_attn.{name}", y).reshape(len(x), -1, config.depth) for name in "qkv")
+    news = [rotated(key), value]
+    cache = [
+        lax.dynamic_update_slice_in_dim(old, new, start, 0) for old, new in zip(cache, news, strict=False)
+    ]
+    keys, values = cache or news
+    mixed = jax.nn.dot_product_attention(
+        rotated(query), keys, values, mask=jnp.arange(len(keys)) <= positions[:, None]
+    )
+    x += dense("self_attn.o", mixed.reshape(x.shape))
+    y = _norm(config, x, weights["post_attention_layernorm.weight"])
+    return x + dense("mlp.down", jax.nn.silu(dense("mlp.gate", y)) * dense("mlp.up", y)), cache
+
+
+def logits(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
+    table = weights.get("lm_head.weight", weights["embed_tokens.weight"])
+    return _norm(config, x, weights["norm.weight"]) @ table.T
+
+
+def states(
+    config: Config, weights: Weights, cache: Cache, tokens: jax.Array, start: int
+) -> tuple[jax.Array, Cache]:
+    """The last layer's results for `tokens`, which follow the first `start` slots of the cache."""
+    x, filled = weights["embed_tokens.weight"][tokens], []
+    for i in range(config.num_hidden_layers):
+        x, own = layer(config, of_layer(weights, i), cache[2 * i : 2 * i + 2], x, start)
+        filled += own
+    return x, filled
+
+
 def apply(
     config: Config, weights: Weights, cache: Cache, tokens: jax.Array, start: int
 ) -> tuple[jax.Array, Cache]:
-    """The logits after each of `tokens`, which follow the first `start` slots of the cache."""
-
-    def dense(name: str, x: jax.Array) -> jax.Array:
-        return x @ weights[f"{name}.weight"].T
-
-    def norm(name: str, x: jax.Array) -> jax.Array:
-        wide = x.astype(jnp.float32)
-        normal = wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + config.rms_norm_eps)
-        return normal.astype(x.dtype) * weights[f"{name}.weight"]
-
-    def rotated(x: jax.Array) -> jax.Array:
-        first, second = jnp.split(x, 2, -1)
-        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
-
-    positions, cache = start + jnp.arange(len(tokens)), list(cache)
-    angles = positions[:, None, None] * config.rope_theta ** (-np.arange(0, config.depth, 2) / config.depth)
-    cos, sin, is_visible = jnp.cos(angles), jnp.sin(angles), jnp.arange(len(cache[0])) <= positions[:, None]
-    x = weights["embed_tokens.weight"][tokens]
-    for i in range(config.num_hidden_layers):
-        y = norm(f"layers.{i}.input_layernorm", x)
-        query, key, value = (
-            dense(f"layers.{i}.self_attn.{name}_proj", y).reshape(len(tokens), -1, config.depth)
-            for name in "qkv"
-        )
-        for place, new in enumerate((rotated(key), value), 2 * i):
-            cache[place] = lax.dynamic_update_slice_in_dim(cache[place], new, start, 0)
-        mixed = jax.nn.dot_product_attention(rotated(query), cache[2 * i], cache[2 * i + 1], mask=is_visible)
-        x += dense(f"layers.{i}.self_attn.o_proj", mixed.reshape(x.shape))
-        y = norm(f"layers.{i}.post_attention_layernorm", x)
-        hidden = jax.nn.silu(dense(f"layers.{i}.mlp.gate_proj", y)) * dense(f"layers.{i}.mlp.up_proj", y)
-        x += dense(f"layers.{i}.mlp.down_proj", hidden)
-    return dense("lm_head" if "lm_head.weight" in weights else "embed_tokens", norm("norm", x)), cache
+    """The logits after each of `tokens`, and the cache with those in it."""
+    x, cache = states(config, weights, cache, tokens, start)
+    return logits(config, weights, x), cache

@@ -76,7 +76,9 @@ def compiling() -> Launch:
         op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]
     ) -> list[jax.Array]:
         # JAX keeps static arguments in a cache of its own, and would never let go of the constants.
-        return _run(op, problem, constants, leaves) if constants else shared(op, problem, leaves)
+        # And a kernel that is to leave its loop must be an equation of its own.
+        is_apart = constants or (isinstance(problem, Fused) and problem.steady)
+        return _run(op, problem, constants, leaves) if is_apart else shared(op, problem, leaves)
 
     return launch
 

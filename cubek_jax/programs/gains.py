@@ -96,6 +96,11 @@ def gains(op: Op, is_fused: bool, is_laid_out: bool = False, copied: int = 0) ->
     return cycles * caution + _priced(copies) * (not is_laid_out) < allowed
 
 
+def multiplications(dot: Op) -> int:
+    (_, summed), _ = dict[str, Any](dot.parameters)["dimension_numbers"]
+    return dot.result.size * math.prod(dot.operands[1].shape[axis] for axis in summed)
+
+
 def is_weight_gradient(op: Op) -> bool:
     """Whether it is a dense layer's. A transpose follows, which only fusion and XLA's own dot absorb."""
     if op.primitive is not primitives.dot_general_p:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
@@ -17,7 +16,7 @@ from cubek_jax.primitives import fused
 from cubek_jax.programs import accelerate, marking
 from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.support import jaxprs
-from pallas_kernels.support.compat import hooks, jits, lowerings, private, traces
+from pallas_kernels.support.compat import hooks, jits, lowerings, private
 from pallas_kernels.support.jaxprs import Aval, Jaxpr
 from pallas_kernels.support.parameters import unknown
 
@@ -112,44 +111,14 @@ def on_cpu(
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     if is_partitioned or any(not aval.sharding.mesh.empty for aval in avals if isinstance(aval, Aval)):
         return functools.partial(_accelerated, jaxpr, algorithm)
-    return functools.partial(_fused, jaxpr, algorithm, launch)
+    from cubek_jax.programs.fusion import steps
+
+    return steps.fusing(launch, parameters)
 
 
 def _accelerated(jaxpr: Jaxpr, algorithm: str, *arguments: jax.Array) -> Sequence[jax.Array]:
     """Runs each pass of the program on its own, since a fused kernel cannot be sharded."""
     return accelerate.each_pass(jax.core.eval_jaxpr, algorithm)(*jaxprs.opened(jaxpr), *arguments)
-
-
-@traces.own_settings()
-def _fused(jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, *arguments: jax.Array) -> Sequence[jax.Array]:
-    from cubek_jax.programs.fusion import (
-        absorbing,
-        capturing,
-        chaining,
-        kernels,
-        placing,
-        reading,
-        running,
-        widening,
-    )
-
-    # The program may have been traced, as a whole or in part, under another setting than the present one.
-    with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)), traces.one_traceback():
-        absorbing.absorb(graph := widening.widened(reading.read(jaxpr, algorithm)))
-        if launch is not fused.describe:
-            capturing.precompute(graph, capturing.evaluated)
-        elif arguments:  # A program without any is shown as it runs, that one time.
-            capturing.precompute(graph, capturing.blank)
-        chaining.chain_products(graph)
-        placing.place(graph)
-        shapes = jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars)
-        return running.run(graph, kernels.kernels(graph), launch, arguments, shapes)
-
-
-def _has_64_bits(jaxpr: Jaxpr) -> bool:
-    atoms = (atom for equation in jaxprs.walk(jaxpr) for atom in (*equation.invars, *equation.outvars))
-    found = {getattr(atom.aval, "dtype", None) for atom in atoms}
-    return not found.isdisjoint(map(np.dtype, (np.float64, np.int64, np.uint64)))
 
 
 hooks.precede_jit_lowering(_lower)

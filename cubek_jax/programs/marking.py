@@ -31,10 +31,14 @@ def is_fused(equation: Equation) -> bool:
 
 
 def is_large(jaxpr: Jaxpr) -> bool:
-    """Whether the jaxpr has any array that is large enough to be worth a kernel."""
-    atoms = (atom for equation in jaxprs.walk(jaxpr) for atom in (*equation.invars, *equation.outvars))
-    sizes = (getattr(atom.aval, "size", 0) for atom in atoms)
-    return any(isinstance(size, int) and size >= gains.TINY for size in sizes)
+    """Whether the jaxpr has a kernel, or any array that is large enough to be worth one."""
+
+    def counts(equation: Equation) -> bool:
+        sizes = (getattr(atom.aval, "size", 0) for atom in (*equation.invars, *equation.outvars))
+        has_array = any(isinstance(size, int) and size >= gains.TINY for size in sizes)
+        return has_array or equation.primitive is fused.placeholder
+
+    return any(map(counts, jaxprs.walk(jaxpr)))
 
 
 @private.weakref_lru_cache

@@ -69,10 +69,14 @@ def scatter(equation: Equation) -> Jaxpr | None:
             updates.reshape(window),
         )
         if _drops(equation):
-            lasts = np.minimum(
-                [x.shape[axis] - window[axis] for axis in indexed], jnp.iinfo(indices.dtype).max
+            fits = functools.reduce(
+                jnp.logical_and,
+                (
+                    (start >= 0) & (start <= min(x.shape[axis] - window[axis], jnp.iinfo(start.dtype).max))
+                    for axis, start in given.items()
+                ),
+                True,
             )
-            fits = ((indices.ravel() >= 0) & (indices.ravel() <= lasts.astype(indices.dtype))).all()
             values = jnp.where(
                 fits, values, lax.dynamic_slice(x, starts, window, allow_negative_indices=False)
             )

@@ -152,14 +152,12 @@ class Call:
     Attributes:
       flops: the arithmetic that it does.
       cycles: what that takes on one core, if it is not multiply-adds at full speed.
-      packers: for an input that is a constant, what lays its values out as the kernel wants them.
     """
 
     name: str
     kernel: Kernel
     flops: int = 0
     cycles: float | None = None
-    packers: Mapping[str, Callable[[jax.Array], np.ndarray]] = dataclasses.field(default_factory=dict)
 
     def split(self, device: Cpu) -> tuple[Structure, list[Dynamic]]:
         """The kernel's structure and its sizes. The first size is the threads that are worth waking."""
@@ -194,8 +192,7 @@ class Launcher:
     def __call__(self, call: Call, inputs: Operands[jax.Array]) -> Results:
         """Runs a call on `inputs`, which may have more than it takes."""
         kernel, (structure, sizes) = call.kernel, call.split(self.device)
-        packed = {name: pack(plain(inputs[name])) for name, pack in call.packers.items()}
-        arrays = jax.tree.leaves({name: packed.get(name, inputs[name]) for name in kernel.inputs})
+        arrays = jax.tree.leaves({name: inputs[name] for name in kernel.inputs})
         bases = {name: plain(inputs[base]) for name, base in kernel.bases.items()}
         # What is added to a view's offset at run time, by the identity of that size.
         views = [(array, offset_of(name)) for name, array in kernel.inputs.items()]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 
+from pallas_kernels.cpu import blank
 from pallas_kernels.cpu.call import Launcher
 from pallas_kernels.cpu.chain import routine as chain
 from pallas_kernels.cpu.convolution import direct, overlap_add
@@ -16,6 +17,7 @@ from pallas_kernels.cpu.streaming import routine as streaming
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.routine import Backend, Routine
 from pallas_kernels.problems import (
+    Blank,
     Chain,
     Elementwise,
     Fused,
@@ -94,6 +96,7 @@ BACKEND: Backend[Cpu, Launcher] = dataclasses.replace(
         *UNFUSED.routines,
         Routine("sweep", Sweep, sweep.plan, sweep.cost, sweep.launch),
         Routine("recurrence", Recurrence, recurrence.plan, recurrence.cost, recurrence.launch),
+        Routine("blank", Blank, blank.plan, blank.cost, blank.launch),
         Routine("chain", Chain, chain.plan, chain.cost, chain.launch),
         Routine(
             "fused",

@@ -23,7 +23,7 @@ from jaxlib.mlir import ir
 from pallas_kernels.errors import SetupError
 from pallas_kernels.native import targets
 from pallas_kernels.native.targets import Target
-from pallas_kernels.support import imports
+from pallas_kernels.support import imports, jaxprs
 
 # Saved executables hold this name and the fields of `Package`. Other fields need another name.
 TARGET = "cubek_kernel"
@@ -81,7 +81,7 @@ def call(
     return jax.ffi.ffi_call(TARGET, outputs, input_output_aliases=dict(aliases))(*arrays, **kernel._asdict())
 
 
-_call_later = core.Primitive("cubek_call")
+_call_later = core.Primitive(jaxprs.KERNEL)
 _call_later.multiple_results = True
 _call_later.def_abstract_eval(lambda *_, kernel, outputs, aliases: outputs)
 

@@ -5,6 +5,7 @@ except in those that fusion makes.
 """
 
 from pallas_kernels.problems.arrays import Array, Operands, Quantized, Results, leaves
+from pallas_kernels.problems.blank import Blank
 from pallas_kernels.problems.chain import Chain
 from pallas_kernels.problems.elementwise import Elementwise
 from pallas_kernels.problems.fused import Fused
@@ -16,6 +17,7 @@ from pallas_kernels.problems.sweep import Sweep
 
 __all__ = [
     "Array",
+    "Blank",
     "Chain",
     "Elementwise",
     "Fused",
@@ -34,7 +36,7 @@ __all__ = [
     "nbytes",
 ]
 
-Problem = Product | Pool | Unpool | Reduction | Elementwise | Sweep | Fused | Chain | Recurrence
+Problem = Product | Pool | Unpool | Reduction | Elementwise | Sweep | Fused | Chain | Recurrence | Blank
 
 
 def arrays_of(problem: Problem) -> list[Array]:

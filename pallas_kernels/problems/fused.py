@@ -20,12 +20,14 @@ class Fused:
       heads: the prologues, by the operand that each computes as it is loaded.
       tail: the epilogue. The core's result is its first term, and is stored only if it says so.
       constants: the factors whose values are known while compiling.
+      steady: those that are the same in every turn of a loop. The kernel that packs one may run before it.
     """
 
     core: Product | Pool
     heads: tuple[tuple[str, Sweep], ...] = ()
     tail: Sweep | None = None
     constants: tuple[str, ...] = ()
+    steady: tuple[str, ...] = ()
 
     @property
     def operands(self) -> Operands[Array]:
@@ -50,7 +52,7 @@ class Fused:
             return self.core
         sweeps = [*self.heads, *([(self.core.slot, self.tail)] if self.tail else [])]
         fused_work = tuple(_work_on(*pair) for pair in sweeps)
-        return dataclasses.replace(self.core, fused_work=fused_work, constants=self.constants)
+        return dataclasses.replace(self.core, fused_work=fused_work, constants=self.constants + self.steady)
 
 
 def _work_on(slot: str, sweep: Sweep) -> FusedWork:

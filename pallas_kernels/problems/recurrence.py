@@ -93,13 +93,18 @@ class Body:
 
 @dataclasses.dataclass(frozen=True)
 class Recurrence:
-    """A body that runs so many `turns` on its rows. Its operands are the first carries, and then `arrays`."""
+    """A body that runs so many `turns` on its rows. Its operands are the first carries, and then `arrays`.
+
+    If it `is_conditional`, it runs instead for as long as its first carry, a boolean, holds in any row.
+    A turn must then leave the other rows as they are.
+    """
 
     body: Body
     arrays: tuple[Array, ...]
     turns: int
     rows: int
     is_reversed: bool
+    is_conditional: bool = False
 
     @property
     def operands(self) -> dict[str, Array]:

@@ -90,6 +90,12 @@ class Strided:
         """The same elements with an axis for each piece. It is equal for all reshapes of a view."""
         return Strided(tuple((piece,) for piece in self.pieces), offset=self.offset)
 
+    @property
+    def without_repeats(self) -> Self:
+        """The view with size 1 on each axis along which it is only broadcast."""
+        axes = (axis if any(stride for _, stride in axis) else () for axis in self.axes)
+        return dataclasses.replace(self, axes=tuple(axes))
+
     @functools.cached_property
     def cuts(self) -> Cuts:
         return cuts_of([size for size, _ in self.pieces])

@@ -1,7 +1,7 @@
 """Reading jaxprs, in the same way on every supported JAX."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 import jax
@@ -18,6 +18,7 @@ Jaxpr = core.Jaxpr | core.ClosedJaxpr
 
 CHOICE = "cubek_or_lax"  # The primitive that runs its jaxpr where kernels take the work, else lax's op.
 ENCLOSED = "cubek_enclosed"  # The primitive of an op that is a program, and is fused on its own.
+KERNEL = "cubek_call"  # The primitive that calls a kernel of a fused program.
 # The primitives that run one jaxpr, once, on their own operands.
 PLAIN_CALLS = frozenset({"jit", "closed_call", "eval_jaxpr", CHOICE})
 CUSTOM_DERIVATIVE_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})
@@ -31,6 +32,24 @@ def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, list[ArrayLike]]:
 
 def evaluate(jaxpr: Jaxpr, *operands: ArrayLike) -> list[jax.Array]:
     return jax.core.eval_jaxpr(*opened(jaxpr), *operands)
+
+
+def variables(atoms: Iterable[Atom]) -> list[core.Var]:
+    return [atom for atom in atoms if isinstance(atom, core.Var)]
+
+
+def read(known: Mapping[core.Var, ArrayLike], atom: Atom) -> jax.Array:
+    return cast(jax.Array, atom.val if isinstance(atom, core.Literal) else known[atom])
+
+
+def needed(jaxpr: core.Jaxpr, wanted: Iterable[Atom], known: Collection[core.Var] = ()) -> list[Equation]:
+    """The equations that give some values from those that are known, in order."""
+    missing, found = set(variables(wanted)).difference(known), []
+    for equation in reversed(jaxpr.eqns):
+        if not missing.isdisjoint(equation.outvars):
+            found.append(equation)
+            missing.update(variable for variable in variables(equation.invars) if variable not in known)
+    return found[::-1]
 
 
 def is_understood(equation: Equation) -> bool:

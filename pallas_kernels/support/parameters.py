@@ -27,6 +27,7 @@ _KNOWN = {
     "device_put": "devices srcs copy_semantics",
     "dot_general": _PRODUCT,
     "dynamic_slice": "slice_sizes",
+    "empty": "shape dtype out_sharding",
     "eval_jaxpr": "call_jaxpr jaxpr",
     "gather": f"{_INDEXING} slice_sizes fill_value out_sharding",
     "integer_pow": "y",

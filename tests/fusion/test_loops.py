@@ -160,6 +160,96 @@ def test_a_million_turns_need_no_stack():
     assert layers.temporaries(loop, *random((4, 64), (64, 64))) < 1e5
 
 
+def by_hand(xs, ys, h, w, u, first=1, last=12, read=lambda i: i, write=lambda i: i):
+    def turn(i, carry):
+        h = jnp.tanh(xs[:, read(i)] @ w + carry[0] @ u)
+        return h, carry[1].at[write(i)].set(h)
+
+    return jnp.concatenate(lax.fori_loop(first, last, turn, (h, ys)), None)
+
+
+@pytest.mark.parametrize(
+    ("options", "is_one_kernel"),
+    [
+        ({"first": 0, "last": 13}, True),
+        ({"read": lambda i: -i, "write": lambda i: i - 1}, True),
+        ({"read": lambda i: i - 3}, False),  # It wraps round.
+        ({"write": lambda i: i + 2}, False),  # The last is dropped.
+        ({"last": 6, "write": lambda i: 2 * i}, False),
+    ],
+)
+def test_a_fori_loop_that_indexes_by_its_counter(options, is_one_kernel):
+    xs, ys, h, w, u = random((7, 13, 21), (13, 7, 40), (7, 40), (21, 40), (40, 40))
+    function, arguments = functools.partial(by_hand, **options), (xs, ys, h, w / 5, u / 6)
+    assert ("recurrence" in ops(function, *arguments)) == is_one_kernel
+    assert_as_jax(function, *arguments)
+
+
+def test_a_fori_loop_of_unknown_length_is_one_kernel():
+    def loop(h, w, turns):
+        return lax.fori_loop(0, turns, lambda i, h: jnp.tanh(h @ w + 1 / (1 + i)), h)
+
+    h, w = random((37, 64), (64, 64))
+    assert ops(loop, h, w, 3) == ["recurrence"]
+    for turns in (-1, 0, 1, 6):
+        assert_as_jax(loop, h, w / 9, turns)
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_an_iteration_is_one_kernel_if_each_row_decides_when_it_ends(is_mapped):
+    def shrink(w, h):
+        return lax.while_loop(
+            lambda state: abs(state[0]).max() > 1, lambda state: (state[0] @ w, state[1] + 1), (h, 0)
+        )
+
+    function, (h, w) = jax.vmap(shrink, (None, 0)) if is_mapped else shrink, random((45, 64), (64, 64))
+    arguments = w / 20, h * np.logspace(-1, 6, 45, dtype=np.float32)[:, None]
+    assert ("recurrence" in ops(function, *arguments)) == is_mapped
+    assert_as_jax(function, *arguments)
+
+
+def test_a_checkpointed_cell_runs_its_backward_loop_in_chunks():
+    def loop(xs, h, w, u):
+        return lax.scan(jax.checkpoint(lambda h, x: (jnp.tanh(x @ w + h @ u), None)), h, xs)[0]
+
+    step, (xs, h, w, u) = layers.training(loop), random((600, 16, 50), (16, 64), (50, 64), (64, 64))
+    forward, backward = (
+        plan.problem for plan in ck.explain(ck.jit(step), xs, h, w, u) if plan.op == "recurrence"
+    )
+    assert 4 <= backward.turns < 600 and forward.turns <= 600
+    assert_as_jax(step, xs, h, w / 7, u / 9)
+
+
+@pytest.mark.parametrize("is_while", [False, True])
+def test_a_loops_weights_are_packed_before_it(is_while):
+    def loop(h, w, u, turns):
+        def turn(_, h):
+            return jnp.tanh(u[:, 1:] @ jnp.cumsum(h @ w, 0).T / 8).T
+
+        return lax.fori_loop(0, turns if is_while else 3, turn, h)
+
+    h, w, u = random((40, 200), (200, 300), (200, 301))
+    before, _, after = lowered(loop, h, w, u, 3).partition("stablehlo.while")
+    assert before.count("cubek_matmul_packing") == 2 and "cubek_matmul_packing" not in after
+    assert_as_jax(loop, h, w / 15, u / 18, 3)
+
+
+def test_stacked_layers_train_with_no_stored_mask_and_no_zeros():
+    def loss(weights, x, keys):
+        def layer(x, inputs):
+            y = (x @ inputs[0] * jax.random.bernoulli(inputs[1], 0.9, x.shape)).reshape(1, 300, 4, 32)
+            return x + jax.nn.dot_product_attention(y, y, y, is_causal=True).reshape(x.shape), None
+
+        return jnp.square(lax.scan(layer, x, (weights, keys))[0]).mean()
+
+    (weights, x), keys = random((2, 128, 128), (300, 128)), jax.random.split(jax.random.key(0))
+    plans = ck.explain(ck.jit(jax.grad(loss)), weights, x, keys)
+    chains = [plan.problem for plan in plans if plan.op == "chain"]
+    assert len(chains) == 2 and "blank" in [plan.op for plan in plans]
+    assert all(array.size < 4 * 300 * 300 for chain in chains for array in chain.operands.values())
+    assert_as_jax(jax.grad(loss), weights / 16, x, keys)
+
+
 def test_random_keys_effects_and_loops_in_loops():
     seen = []
 

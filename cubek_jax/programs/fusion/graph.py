@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_kernels.problems import Chain, Pool, Product, Recurrence, dtypes
+from pallas_kernels.problems import Blank, Chain, Pool, Product, Recurrence, dtypes
 from pallas_kernels.problems.formula import Operation, Scalar
 from pallas_kernels.problems.strided import Shape, Strided
 from pallas_kernels.problems.sweep import Kind
@@ -93,10 +93,10 @@ class Anchor:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Whole:
-    """A chain or a loop, as one kernel with nothing more fused to it. It has its problem's arrays."""
+    """A chain, a loop or a blank array: one kernel with nothing more fused to it, on its problem's arrays."""
 
     name: str
-    problem: Chain | Recurrence
+    problem: Chain | Recurrence | Blank
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax.typing import ArrayLike
 
 from cubek_jax.programs import gains
-from cubek_jax.programs.fusion import grouping, in_place, storing
+from cubek_jax.programs.fusion import grouping, hoisting, in_place, storing
 from cubek_jax.programs.fusion.graph import (
     Anchor,
     Captured,
@@ -21,6 +21,7 @@ from cubek_jax.programs.fusion.graph import (
     Whole,
 )
 from cubek_jax.programs.fusion.grouping import Group, Leaf
+from cubek_jax.programs.fusion.hoisting import NO_TURN, Turn
 from pallas_kernels.problems import Array, Fused, Problem, Product, Sweep, dtypes
 from pallas_kernels.problems.formula import Formula, Source, Step
 from pallas_kernels.problems.strided import Cuts, Strided
@@ -44,12 +45,13 @@ class Kernel(NamedTuple):
     constants: Sequence[ArrayLike] = ()
 
 
-def kernels(graph: Graph) -> list[Kernel]:
+def kernels(graph: Graph, turn: Turn = NO_TURN) -> list[Kernel]:
     """The graph's kernels. XLA computes the nodes that none of them gives."""
     readers = graph.readers()
     inlined = storing.inlined(readers)
     groups = grouping.groups(readers, inlined)
-    writer = _Writer(readers, inlined, _read_from_memory(readers, inlined, groups))
+    steady = hoisting.steady_factors(readers, inlined, turn)
+    writer = _Writer(readers, inlined, _read_from_memory(readers, inlined, groups), steady)
     wholes = [writer.whole(node, node.op) for node in readers if isinstance(node.op, Whole)]
     return wholes + [
         writer.anchored(group.anchor, group.members) if group.anchor else writer.alone(group.members)
@@ -125,6 +127,7 @@ class _Writer(NamedTuple):
     readers: Readers
     inlined: Collection[Node]
     read_from_memory: Collection[Node]
+    steady: Collection[tuple[Node, str]]
 
     def alone(self, members: Sequence[Node]) -> Kernel:
         roots = [node for node in members if node in self.read_from_memory]
@@ -140,7 +143,8 @@ class _Writer(NamedTuple):
         core, places = anchor.op.problem, storing.prologue_places(anchor)
         results = dict(self._picks(anchor, list(core.results)))
         prologues, all_terms, computed, constants = [], [], set(), {}
-        for name, place in places.items():
+        steady = tuple(name for name in places if (anchor, name) in self.steady)
+        for name, place in (pair for pair in places.items() if pair[0] not in steady):
             operand, cuts = anchor.operands[place], storing.cuts_for(core, core.operands[name].shape)
             if operand in self.inlined or in_place.source(operand, self.readers, cuts.issuperset):
                 sweep, terms = self._sweep([operand] * (operand in self.inlined), [operand], cuts)
@@ -160,7 +164,8 @@ class _Writer(NamedTuple):
             )
             all_terms += epilogue_terms
             results |= self._results(epilogue, roots)
-        problem = Fused(core, tuple(prologues), epilogue, tuple(constants)) if computed or epilogue else core
+        whole = Fused(core, tuple(prologues), epilogue, tuple(constants), steady)
+        problem = core if whole == Fused(core) else whole
         operands += all_terms
         return Kernel(anchor.op.name, anchor.scope, problem, operands, results, list(constants.values()))
 

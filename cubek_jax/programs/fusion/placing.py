@@ -35,6 +35,8 @@ from pallas_kernels.problems.strided import Strided, cuts_of
 from pallas_kernels.support import jaxprs
 
 _UPDATE = "dynamic_update_slice"
+# Beside so many elements, and so many times its factors', an outer product does not notice two more kernels.
+_SMALLEST_OUTER_PRODUCT, _MUCH_SMALLER = 2**16, 32
 
 
 def place(graph: Graph) -> None:
@@ -57,11 +59,32 @@ def place(graph: Graph) -> None:
                 else:
                     _place_parts(node, giver, readers)
             elif in_place.is_named(giver, _UPDATE) and (
-                node in for_kernels
-                or (giver.operands[1].size >= storing.SMALLEST and _is_computed(giver.operands[1]))
+                node in for_kernels or _is_for_a_kernel(giver.operands[1])
             ):
                 _place_update(node, giver, readers)
+        elif _is_outer_product(node):
+            node.operands = tuple(map(_stored, node.operands))
     graph.renumber()
+
+
+def _is_for_a_kernel(values: Node) -> bool:
+    """Whether a kernel should write these values into a larger array. XLA would widen all of a bf16 one."""
+    is_half = dtypes.is_float(values.dtype) and dtypes.accumulator(values.dtype) != values.dtype
+    return values.size >= storing.SMALLEST and (is_half or bool(values.anchor) or _is_computed(values))
+
+
+def _is_outer_product(node: Node) -> bool:
+    """Whether it is a large product of far smaller factors."""
+    is_large = node.name == "mul" and node.size >= _SMALLEST_OUTER_PRODUCT
+    return is_large and all(
+        storing.has_shape(x.size, frozenset()) and x.size * _MUCH_SMALLER <= node.size for x in node.operands
+    )
+
+
+def _stored(factor: Node) -> Node:
+    """A kernel's copy of a factor. XLA would compute or transpose it again for each element that reads it."""
+    copy = Put(Strided.whole(factor.size), is_part=True)
+    return Node(factor.number, copy, (factor,), factor.shape, factor.dtype, factor.scope)
 
 
 def _is_computed(node: Node) -> bool:
@@ -151,6 +174,7 @@ def _place_update(node: Node, update: Node, readers: Readers) -> None:
         and storing.has_shape(values.size, found[0].cuts)
     ):
         view, starts = found
+        values.is_activation |= bool(values.anchor)  # Even a weight's gradient then takes an epilogue.
         node.op, node.operands = (
             Put(view.merged),
             (values, base, *([in_place.offset(node, starts)] if starts else [])),

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -30,8 +31,8 @@ from cubek_jax.programs.fusion.graph import (
     Whole,
 )
 from cubek_jax.programs.fusion.views import View
-from cubek_jax.programs.loops import residuals, scanning
-from pallas_kernels.problems import Array, Elementwise, Pool, Product, Quantized, Reduction, dtypes
+from cubek_jax.programs.loops import conditional, constants, residuals, scanning
+from pallas_kernels.problems import Array, Blank, Elementwise, Pool, Product, Quantized, Reduction, dtypes
 from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES, Operation
 from pallas_kernels.problems.sweep import Kind
 from pallas_kernels.support import jaxprs
@@ -57,13 +58,14 @@ class _Reader(Builder):
         super().__init__()
         self.algorithm = algorithm
         self.effects: list[Node] = []
+        self.blanks = itertools.count()
         self.iotas: dict[tuple[np.dtype, int], View] = {}
         self.origins: dict[Node, Quantized[Any]] = {}
 
     def inline(self, jaxpr: Jaxpr, arguments: Sequence[View]) -> list[View]:
-        body, constants = jaxprs.opened(jaxpr)
+        body, arrays = jaxprs.opened(jaxpr)
         known, outer = dict(zip(body.invars, arguments, strict=True)), self.scope
-        for variable, array in zip(body.constvars, constants, strict=True):
+        for variable, array in zip(body.constvars, arrays, strict=True):
             known[variable] = self._captured(array, jaxprs.aval(variable))
 
         def view(atom: jaxprs.Atom) -> View:
@@ -119,7 +121,14 @@ def _rule_for(equation: Equation) -> Rule | None:
         return _call
     if equation.primitive.name == jaxprs.ENCLOSED:
         return _call if equation.params["backend"] in (None, "cpu") else None
-    if not all(_is_plain(atom.aval) for atom in (*equation.invars, *equation.outvars)):
+    avals = jaxprs.avals([*equation.invars, *equation.outvars])
+    if equation.primitive.name == "scan":  # It passes random keys on as they are.
+        avals = [
+            aval
+            for aval in avals
+            if not jax.dtypes.issubdtype(getattr(aval, "dtype", SEVERAL), jax.dtypes.prng_key)
+        ]
+    if not all(map(_is_plain, avals)):
         return None
     return _pass if Bound.among(equation.params) else _RULES.get(equation.primitive.name)
 
@@ -327,10 +336,33 @@ def _scatter(reader: _Reader, equation: Equation, x: View, *others: View) -> lis
 # Loops.
 
 
-@_rule("scan")
-def _scan(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
-    jaxpr = scanning.rewritten(equation)
+@_rule("scan", "while")
+def _loop(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
+    numbers = {i: number for i, x in enumerate(operands) if (number := arithmetic.constant_of(x)) is not None}
+    places = constants.places(equation) if constants.is_loop(equation) else ()
+    compact = [x.without_repeats if i in places else x for i, x in enumerate(operands)]
+    if any(x.shape != own.shape for x, own in zip(operands, compact, strict=True)):
+        avals = [
+            aval.update(shape=x.shape) for aval, x in zip(jaxprs.avals(equation.invars), compact, strict=True)
+        ]
+        return reader.inline(constants.broadcasting_inside(equation, avals, numbers), compact)
+    if equation.primitive.name == "while":
+        jaxpr = conditional.rewritten(equation)
+    else:
+        jaxpr = scanning.rewritten(
+            equation, {i: number for i, number in numbers.items() if not operands[i].shape}
+        )
     return reader.inline(jaxpr, operands) if jaxpr else None
+
+
+@_rule("empty")
+def _empty(reader: _Reader, equation: Equation) -> list[View] | None:
+    """XLA would fill the array with zeros, and then copy those for each loop that writes one like it."""
+    array = Array.like(_result(equation))
+    if array.size < storing.SMALLEST:
+        return None
+    node = reader.node(Whole("blank", Blank(array, next(reader.blanks))))
+    return [View.of(reader.node(Pick(0), [node], array.shape, array.dtype))]
 
 
 @_rule(fused.placeholder.name)
@@ -350,6 +382,8 @@ def _whole(reader: _Reader, equation: Equation, *operands: View) -> list[View]:
 def _lax_op(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
     """Reads one of lax's products or pools as passes, if that gains."""
     op = gains.Op.of(equation)
+    if op.primitive is lax.dot_general_p and (product := _outer_product(reader, op, operands)):
+        return [product]
     is_laid_out = any(operand.node.is_activation for operand in operands)
     if not gains.gains(op, True, is_laid_out, sum(x.size for x in operands if _is_read_in_place(x))):
         return None
@@ -357,6 +391,22 @@ def _lax_op(reader: _Reader, equation: Equation, *operands: View) -> list[View] 
     is_adjoint = op.primitive is lax.conv_general_dilated_p and bool(_reversal(operands[1].node))
     passes = _as_passes(op, is_adjoint)
     return reader.inline(passes, operands) if passes else None
+
+
+def _outer_product(reader: _Reader, dot: gains.Op, factors: Sequence[View]) -> View | None:
+    """A dot that sums nothing, as a multiplication. `vmap` makes such of each example's weight gradient."""
+    parameters, shape = dict[str, Any](dot.parameters), dot.result.shape
+    summed, batch = parameters["dimension_numbers"]
+    is_plain = {x.node.dtype for x in factors} == {dot.result.dtype} and dot.result.dtype in dtypes.FLOATS[:2]
+    if summed[0] or not batch[0] or not is_plain or not isinstance(parameters["precision"], tuple | None):
+        return None
+    places, operands = itertools.count(len(batch[0])), []
+    for x, own in zip(factors, batch, strict=True):
+        free = [axis for axis in range(len(x.shape)) if axis not in own]
+        ordered = x.taken([*own, *free])
+        dense = View.of(views.dense(reader, ordered), ordered.shape)
+        operands.append(dense.placed(shape, [*range(len(own)), *(next(places) for _ in free)]))
+    return arithmetic.applied(reader, lax.mul_p, *operands)
 
 
 def _is_read_in_place(x: View) -> bool:

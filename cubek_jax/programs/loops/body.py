@@ -9,12 +9,14 @@ import jax
 from jax.extend import core
 
 from cubek_jax.primitives import fused
-from cubek_jax.programs import picking
+from cubek_jax.programs import lax_rules, picking
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
-from pallas_kernels.support.jaxprs import Atom, Equation, Jaxpr
+from pallas_kernels.support.jaxprs import Atom, Equation, Jaxpr, read, variables
 
 Values = Mapping[core.Var, jax.Array]
+
+FEW_BYTES = 1 << 20  # Work that leaves a loop may always add so many.
 
 
 class Loop(NamedTuple):
@@ -25,43 +27,47 @@ class Loop(NamedTuple):
     stacked: Sequence[Atom]
 
 
-def variables(atoms: Iterable[Atom]) -> list[core.Var]:
-    return [atom for atom in atoms if isinstance(atom, core.Var)]
-
-
 def nbytes(atoms: Iterable[Atom]) -> int:
     return sum(aval.size * aval.dtype.itemsize for aval in jaxprs.avals(atoms))
 
 
-def flattened(jaxpr: Jaxpr) -> Jaxpr:
+def flattened(jaxpr: Jaxpr, opens_checkpoint: bool = False) -> Jaxpr:
     """The jaxpr with its calls in line."""
-    return jax.make_jaxpr(functools.partial(_inlined, jaxpr))(*jaxprs.avals(jaxprs.opened(jaxpr)[0].invars))
+    inlined = functools.partial(_inlined, jaxpr, opens_checkpoint=opens_checkpoint)
+    return jax.make_jaxpr(inlined)(*jaxprs.avals(jaxprs.opened(jaxpr)[0].invars))
 
 
-def _inlined(jaxpr: Jaxpr, *arguments: jax.Array) -> list[jax.Array]:
+def is_checkpointed(jaxpr: Jaxpr) -> bool:
+    """Whether all of a body's products lie in one checkpoint. The loop alone keeps them from being shared."""
+    outside = jaxprs.walk(jaxpr, enters=lambda equation: not _is_checkpoint(equation))
+    found = [each for each in outside if _is_checkpoint(each) or each.primitive in lax_rules.RULES]
+    return len(found) == 1 and _is_checkpoint(found[0])
+
+
+def _is_checkpoint(equation: Equation) -> bool:
+    return equation.primitive.name == "remat2" and equation.params["differentiated"]
+
+
+def _inlined(jaxpr: Jaxpr, *arguments: jax.Array, opens_checkpoint: bool = False) -> list[jax.Array]:
     """Evaluates a jaxpr with its calls in line. It has been differentiated already."""
     body, constants = jaxprs.opened(jaxpr)
     known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
     for equation in body.eqns:
         operands = [read(known, atom) for atom in equation.invars]
-        is_plain = traces.is_plain(equation)
-        if (
-            equation.primitive.name in jaxprs.CALLS
-            and is_plain
-            and fused.algorithm_in(equation.params) == "direct"
-        ):
+        is_plain, is_checkpoint = traces.is_plain(equation), _is_checkpoint(equation)
+        is_call = equation.primitive.name in (*jaxprs.CALLS, "remat2") and (
+            opens_checkpoint or not is_checkpoint
+        )
+        if is_call and is_plain and fused.algorithm_in(equation.params) == "direct":
             with traces.in_scope("/".join(jaxprs.scopes(equation))):
-                results = _inlined(jaxprs.callee(equation), *operands)
+                opens = opens_checkpoint and not is_checkpoint
+                results = _inlined(jaxprs.callee(equation), *operands, opens_checkpoint=opens)
         elif equation.primitive.name == "scatter" and is_plain and (update := picking.scatter(equation)):
             results = _inlined(update, *operands)
         else:
             results = traces.rebind(equation, operands)
         known.update(zip(equation.outvars, results, strict=True))
     return [read(known, atom) for atom in body.outvars]
-
-
-def read(known: Mapping[core.Var, jax.typing.ArrayLike], atom: Atom) -> jax.Array:
-    return atom.val if isinstance(atom, core.Literal) else known[atom]  # type: ignore[return-value]
 
 
 class Body:
@@ -73,7 +79,8 @@ class Body:
     """
 
     def __init__(self, scan: Equation) -> None:
-        self.jaxpr, captured = jaxprs.opened(flattened(scan.params["jaxpr"]))
+        self.is_checkpointed = is_checkpointed(scan.params["jaxpr"])
+        self.jaxpr, captured = jaxprs.opened(flattened(scan.params["jaxpr"], self.is_checkpointed))
         self._captured = dict(zip(self.jaxpr.constvars, captured, strict=True))
         (constants, carries), inputs, outputs = (
             jaxprs.scan_operands(scan),
@@ -118,22 +125,12 @@ class Body:
 
     def needed(self, wanted: Iterable[Atom], known: Collection[core.Var] = ()) -> list[Equation]:
         """The equations that give some values from those that are known, in order."""
-        missing, found = set(variables(wanted)).difference(known), []
-        for equation in reversed(self.jaxpr.eqns):
-            if not missing.isdisjoint(equation.outvars):
-                found.append(equation)
-                missing.update(variable for variable in variables(equation.invars) if variable not in known)
-        return found[::-1]
+        return jaxprs.needed(self.jaxpr, wanted, known)
 
     def extend(self, values: dict[core.Var, jax.Array], wanted: Sequence[Atom]) -> list[jax.Array]:
         """Evaluates some values from those that are known. All that it computes becomes known too."""
         values |= self._captured  # type: ignore[arg-type]
-        for equation in self.needed(wanted, values):
-            results = traces.rebind(equation, [read(values, atom) for atom in equation.invars])
-            values |= {
-                x: result for x, result in zip(equation.outvars, results, strict=True) if x not in values
-            }
-        return [read(values, atom) for atom in wanted]
+        return traces.extend(self.jaxpr, values, wanted)
 
     def evaluate_turns(
         self, wanted: Sequence[Atom], constants: Values, stacks: Values, turns: int

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from cubek_jax.programs.loops.body import Body, Loop, Values, nbytes, variables
+from cubek_jax.programs.loops.body import Body, Loop, Values, nbytes
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.formula import PRIMITIVES
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
-from pallas_kernels.support.jaxprs import Atom, Equation
+from pallas_kernels.support.jaxprs import Atom, Equation, variables
 
 _ADDITIONS = "add", "add_any"
 _READ_AND_WRITTEN = 2  # A sum is, in every turn.
@@ -85,7 +85,7 @@ class Fission:
         self.added_bytes = nbytes(x for x in new if x in cuts or not body.producer(x, *_VIEWS))
         self.moves_work = bool(hoisted or self.sums or any(body.producer(x, "dot_general") for x in after))
 
-    def run(self, operands: Sequence[jax.Array], turns: int, run_loop: Run) -> list[jax.Array]:
+    def run(self, turns: int, run_loop: Run, *operands: jax.Array) -> list[jax.Array]:
         """Gives the scan's results, from its operands."""
         body, whole = self.body, self.body.loop
         constants, first, stacks = body.bound(operands)

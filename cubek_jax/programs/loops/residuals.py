@@ -16,12 +16,12 @@ from jax.extend import core
 from cubek_jax.primitives import quantized
 from cubek_jax.programs import gains
 from cubek_jax.programs.loops import scanning
-from cubek_jax.programs.loops.body import Body, flattened, nbytes, read, variables
+from cubek_jax.programs.loops.body import Body, flattened, nbytes
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.formula import PRIMITIVES, Operation
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
-from pallas_kernels.support.jaxprs import Equation, Jaxpr
+from pallas_kernels.support.jaxprs import Equation, Jaxpr, read, variables
 
 _SMALLEST = 2**16  # Elements in a stack that is worth sparing.
 _MOST_WORK = 64  # Vector instructions. They take as long as to store an element and read it again.
@@ -223,7 +223,7 @@ def _backward(
     for equation in traced.eqns:
         given = [read(known, atom) for atom in equation.invars]
         faster = (
-            scanning.rewritten(equation, nbytes(pair.spared.values()))
+            scanning.rewritten(equation, {}, nbytes(pair.spared.values()))
             if equation.primitive.name == "scan"
             else None
         )

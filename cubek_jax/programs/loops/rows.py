@@ -6,6 +6,7 @@ is the same in all the rows, and each computes it.
 """
 
 import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -18,6 +19,7 @@ from jax import lax
 from jax.extend import core
 
 from cubek_jax.primitives import fused
+from cubek_jax.programs import gains
 from cubek_jax.programs.loops.body import Body, Loop, Values
 from pallas_kernels.problems import Array, Recurrence, dtypes, recurrence
 from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES, Operation, Scalar, Source
@@ -25,13 +27,14 @@ from pallas_kernels.problems.geometry import MAX_AXIS
 from pallas_kernels.problems.recurrence import Apply, Carried, Join, Multiply, Part, Read, Reduce, Value
 from pallas_kernels.problems.strided import Shape
 from pallas_kernels.support import jaxprs
-from pallas_kernels.support.jaxprs import Atom, Equation
+from pallas_kernels.support.jaxprs import Atom, Equation, Jaxpr
 
 Axis = int | None
 
 _MOST_EQUATIONS = 1500  # A longer body takes long to compile, and has enough work to hide XLA's loop.
 _DEEPEST = 150  # Equations in a row, at a few Python frames each.
 _WIDEST = 4096  # Features. A sum of so many is still accurate, and their rows fit a cache.
+_NO_STEPS = recurrence.Body((), (), ())
 
 
 class _RowsMeet(Exception):
@@ -46,7 +49,15 @@ class _Operand(NamedTuple):
     array: Array
 
 
-def kernel_of(body: Body, loop: Loop, turns: int, is_reversed: bool) -> "Kernel | None":
+def has_products(body: Jaxpr) -> bool:
+    """Whether a turn multiplies enough for any rewriting to repay its copies."""
+    dots = (equation for equation in jaxprs.walk(body) if equation.primitive is lax.dot_general_p)
+    return sum(gains.multiplications(gains.Op.of(dot)) for dot in dots) >= gains.TINY
+
+
+def kernel_of(
+    body: Body, loop: Loop, turns: int, is_reversed: bool, is_conditional: bool = False
+) -> "Kernel | None":
     """The loop as one kernel. Its rows are the free axis of its first product with a constant weight."""
     equations = body.needed([*loop.carries.values(), *loop.stacked], loop.scanned)
     products = [
@@ -64,7 +75,9 @@ def kernel_of(body: Body, loop: Loop, turns: int, is_reversed: bool) -> "Kernel 
     rows = math.prod(size for axis, size in enumerate(shape) if axis not in summed)
     for choose in (min, max):  # Where several axes of a result are as long as the rows.
         with contextlib.suppress(_RowsMeet):
-            return Kernel(body, loop, turns, is_reversed, rows, choose)
+            return Kernel(
+                body, loop, Recurrence(_NO_STEPS, (), turns, rows, is_reversed, is_conditional), choose
+            )
     return None
 
 
@@ -90,9 +103,8 @@ def _require(holds: object) -> None:
 class Kernel:
     """A loop as a `problem`, and how to `run` that on the loop's own arrays."""
 
-    def __init__(
-        self, body: Body, loop: Loop, turns: int, is_reversed: bool, rows: int, choose: Callable[..., Axis]
-    ) -> None:
+    def __init__(self, body: Body, loop: Loop, outline: Recurrence, choose: Callable[..., Axis]) -> None:
+        turns, rows = outline.turns, outline.rows
         self._body, self._loop, self._turns, self._rows = body, loop, turns, rows
         self._steps: dict[Value, int] = {}
         self._list: list[Value] = []
@@ -111,9 +123,10 @@ class Kernel:
         distinct = tuple(dict.fromkeys(stacked))
         self._numbers = [*range(len(carried)), *(len(carried) + distinct.index(step) for step in stacked)]
         steps = recurrence.Body(tuple(self._list), carried, distinct)
-        self.problem = Recurrence(
-            steps, tuple(each.array for each in self._operands), turns, rows, is_reversed
+        self.problem = dataclasses.replace(
+            outline, body=steps, arrays=tuple(each.array for each in self._operands)
         )
+        _require(not outline.is_conditional or self._list[carried[0]].width == 1)
         _require(
             len({step.dtype for step in self._list if isinstance(step, Multiply)}) == 1
             and max(turns, rows) <= MAX_AXIS

@@ -75,7 +75,7 @@ def call(name: str, tiling: Tiling) -> Call:
     scratch, codes = {}, {}
     for stage, operand in ((tiling.lhs, schedule.lhs), (tiling.rhs, schedule.rhs)):
         if operand.comes_packed:
-            inputs[prepacking.name(tiling, stage)] = prepacking.blocked(scheduler, operand)
+            inputs[prepacking.name(operand.name)] = prepacking.blocked(scheduler, operand)
             continue
         inputs[operand.name], codes[operand.name] = sources.described(scheduler, stage, operand)
         if operand.strips:
@@ -103,9 +103,7 @@ def call(name: str, tiling: Tiling) -> Call:
         sequential=len(axes.phases) + 1,
     )
     kernel = epilogues.with_outputs(kernel, tiling.problem.outputs)
-    constants = filter(tiling.is_prepacked, (tiling.lhs, tiling.rhs))
-    packers = {stage.view.name: functools.partial(prepacking.pack, tiling, stage) for stage in constants}
-    return Call(name, kernel, flops=2 * math.prod(axes.sizes.values()), packers=packers)
+    return Call(name, kernel, flops=2 * math.prod(axes.sizes.values()))
 
 
 def _kernel(
@@ -120,7 +118,7 @@ def _kernel(
     grid, point = schedule.grid, schedule.grid.point(coordinates)
 
     def given(operand: Operand) -> Ref:
-        return inputs[operand.name if operand.name in inputs else prepacking.SHARED]
+        return inputs[prepacking.name(operand.name) if operand.comes_packed else operand.name]
 
     def loader(operand: Operand) -> Loader:
         source = sources.source(given(operand), codes.get(operand.name), coordinates)

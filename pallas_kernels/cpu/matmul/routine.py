@@ -89,8 +89,8 @@ def multiply(plan: Plan, operands: Operands[jax.Array], launcher: Launcher, prob
     def run(problem: Product) -> Results:
         assert plan.blueprint
         tiling = tiling_of(problem, plan.blueprint)
-        shared = launcher(prepacking.call(plan.op, tiling), operands) if tiling.is_shared(tiling.rhs) else {}
-        return launcher(kernel.call(plan.op, tiling), {**operands, **shared})
+        packed = prepacking.packed(plan.op, tiling, operands, launcher)
+        return launcher(kernel.call(plan.op, tiling), {**operands, **packed})
 
     return in_splits(plan, run, launcher, problem)
 

@@ -284,7 +284,7 @@ class Scheduler:
         def counts(*axes: str) -> list[Index]:
             return [1 if view and axis not in view.axes else self.axes[axis].blocks for axis in axes]
 
-        n = tiling.counts[grid.n]
+        n = 1 if view and grid.n not in view.axes else tiling.counts[grid.n]
         before, after = (n, 1) if tiling.walks_down else (1, n)
         splits = 1 if tiling.splits == 1 else Dynamic(tiling.splits)
         parallel = splits, *counts(*grid.batch), Dynamic(before), *counts(*grid.m), Dynamic(after)

@@ -271,7 +271,7 @@ class Tiling(Blocking):
         return stage is self.rhs and self.blueprint.shared_packing and not self.is_prepacked(stage)
 
     def is_prepacked(self, stage: Stage) -> bool:
-        """Whether it is a constant that is packed while compiling.
+        """Whether it is a constant that is packed once: while compiling, or before its loop.
 
         One is not if its stages would be larger: for their dtype, or since windows overlap.
         """

@@ -29,6 +29,7 @@ from pallas_kernels.language import loops, summation
 from pallas_kernels.language.indices import (
     Index,
     Indexer,
+    Int32,
     Ref,
     Refs,
     Traced,
@@ -63,6 +64,7 @@ class Layout(NamedTuple):
     lines: int
     lanes: int
     partitions: Mapping[int, Partition]
+    is_conditional: bool
 
 
 class _Spot(NamedTuple):
@@ -107,14 +109,28 @@ def kernel(
         for action in schedule.actions:
             own.run(action)
 
+    def goes_on(parity: Int32) -> jax.Array:
+        def add(row: Index, found: jax.Array) -> jax.Array:
+            return found | scratch["carry0"][indexer(Traced(parity) * layout.lines + row, 0)]
+
+        return loops.loop(rows, add, jnp.zeros((), bool))
+
+    def run_and_flip(parity: Int32) -> Int32:
+        run_turn(Traced(parity))
+        return int32(1 - Traced(parity))
+
     loops.when(~native.follows(()), pack)
     for i, number in enumerate(body.carried):
         copy(inputs[f"first{i}"], 0, scratch[f"carry{i}"], 0, body.steps[number].width)
-    loops.each(layout.turns, run_turn)
+    if layout.is_conditional:
+        parity: Index = Traced(lax.while_loop(goes_on, run_and_flip, int32(0)))
+    else:
+        loops.each(layout.turns, run_turn)
+        parity = layout.turns % 2
     for i, number in enumerate(body.carried):
         copy(
             scratch[f"carry{i}"],
-            layout.turns % 2 * layout.lines,
+            parity * layout.lines,
             outputs[f"last{i}"],
             0,
             body.steps[number].width,

@@ -142,7 +142,15 @@ def launch(problem: Recurrence, plan: Plan, operands: Operands[jax.Array], launc
         )
     start, stride = map(Dynamic, (problem.turns - 1, -1) if problem.is_reversed else (0, 1))
     layout = kernel.Layout(
-        rows, turns, start, stride, blocking.block, blocking.lines, blocking.lanes, blocking.partitions
+        rows,
+        turns,
+        start,
+        stride,
+        blocking.block,
+        blocking.lines,
+        blocking.lanes,
+        blocking.partitions,
+        problem.is_conditional,
     )
     described = Kernel(
         Partial(kernel.kernel, schedule_of(problem.body), layout),

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
@@ -17,7 +18,7 @@ from pallas_kernels.support.compat.private import (
     sharding_impls,
     source_info_util,
 )
-from pallas_kernels.support.jaxprs import Aval, Equation, is_understood
+from pallas_kernels.support.jaxprs import Atom, Aval, Equation, is_understood, needed, read
 
 
 def is_staging() -> bool:
@@ -69,6 +70,14 @@ def rebind(equation: Equation, operands: Sequence[object]) -> list[jax.Array]:
     with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
+
+
+def extend(jaxpr: core.Jaxpr, known: dict[core.Var, Any], wanted: Sequence[Atom]) -> list[jax.Array]:
+    """Evaluates some of a jaxpr's values from those that are known. What it computes becomes known too."""
+    for equation in needed(jaxpr, wanted, known):
+        results = rebind(equation, [read(known, atom) for atom in equation.invars])
+        known |= {x: result for x, result in zip(equation.outvars, results, strict=True) if x not in known}
+    return [read(known, atom) for atom in wanted]
 
 
 def one_traceback() -> contextlib.AbstractContextManager[object]:

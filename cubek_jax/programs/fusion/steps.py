@@ -1,0 +1,56 @@
+"""The steps of fusion, in their order."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import numpy as np
+
+from cubek_jax.primitives import fused
+from cubek_jax.programs.forwarding import Parameters
+from cubek_jax.programs.fusion import (
+    absorbing,
+    capturing,
+    chaining,
+    hoisting,
+    kernels,
+    placing,
+    reading,
+    running,
+    widening,
+)
+from cubek_jax.programs.fusion.hoisting import NO_TURN, Turn
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat import traces
+from pallas_kernels.support.jaxprs import Jaxpr
+
+
+def fusing(
+    launch: fused.Launch, parameters: Parameters, turn: Turn = NO_TURN
+) -> Callable[..., Sequence[jax.Array]]:
+    """The function that runs the body of a marked `jit`, fused."""
+    return functools.partial(_fused, parameters["jaxpr"], fused.algorithm_in(parameters), launch, turn)
+
+
+@traces.own_settings()
+def _fused(
+    jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, turn: Turn, *arguments: jax.Array
+) -> Sequence[jax.Array]:
+    # The program may have been traced, as a whole or in part, under another setting than the present one.
+    with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)), traces.one_traceback():
+        absorbing.absorb(graph := widening.widened(reading.read(jaxpr, algorithm)))
+        if launch is not fused.describe:
+            capturing.precompute(graph, capturing.evaluated)
+        elif arguments:  # A program without any is shown as it runs, that one time.
+            capturing.precompute(graph, capturing.blank)
+        chaining.chain_products(graph)
+        placing.place(graph)
+        hoisting.hoist(graph, functools.partial(fusing, launch))
+        shapes = jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars)
+        return running.run(graph, kernels.kernels(graph, turn), launch, arguments, shapes)
+
+
+def _has_64_bits(jaxpr: Jaxpr) -> bool:
+    atoms = (atom for equation in jaxprs.walk(jaxpr) for atom in (*equation.invars, *equation.outvars))
+    found = {getattr(atom.aval, "dtype", None) for atom in atoms}
+    return not found.isdisjoint(map(np.dtype, (np.float64, np.int64, np.uint64)))
