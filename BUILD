@@ -64,6 +64,7 @@ py_library(
         "published",
         "quantized/matmul",
         "quantized/models",
+        "stacked",
         "transformer",
         "waiting",
         "whole_models",

@@ -69,14 +69,11 @@ def scatter(equation: Equation) -> Jaxpr | None:
             updates.reshape(window),
         )
         if _drops(equation):
-            fits = functools.reduce(
-                jnp.logical_and,
-                (
-                    (start >= 0) & (start <= min(x.shape[axis] - window[axis], jnp.iinfo(start.dtype).max))
-                    for axis, start in given.items()
-                ),
-                True,
-            )
+            fits: jax.typing.ArrayLike = True
+            for axis, start in given.items():
+                fits &= (start >= 0) & (
+                    start <= min(x.shape[axis] - window[axis], jnp.iinfo(start.dtype).max)
+                )
             values = jnp.where(
                 fits, values, lax.dynamic_slice(x, starts, window, allow_negative_indices=False)
             )
