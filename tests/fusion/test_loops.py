@@ -160,6 +160,31 @@ def test_a_million_turns_need_no_stack():
     assert layers.temporaries(loop, *random((4, 64), (64, 64))) < 1e5
 
 
+@pytest.mark.parametrize("read", [None, lambda i: i, lambda i: -1 - i])
+def test_a_million_turns_copy_little_of_their_inputs(read):
+    def loop(h, w, xs):
+        if read:
+            return lax.fori_loop(1, len(xs), lambda i, h: jnp.tanh((h + xs[read(i)]) @ w), h)
+        return lax.scan(lambda h, x: (jnp.tanh(h @ w + x @ w), None), h, xs)[0]
+
+    xs = jax.ShapeDtypeStruct((10**6, 64), np.float32)
+    assert layers.temporaries(loop, *random((64,), (64, 64)), xs) < xs.size * 4 / 25
+
+
+def test_an_effect_may_read_a_products_result():
+    def loop(h, w):
+        ref = jax.new_ref(h)
+
+        def turn(*_):
+            ref[...] = jnp.tanh(ref[...] @ w)
+
+        lax.fori_loop(0, 3, turn, None)
+        return ref[...]
+
+    h, w = random((40, 200), (200, 200))
+    assert_as_jax(loop, h, w / 15)
+
+
 def by_hand(xs, ys, h, w, u, first=1, last=12, read=lambda i: i, write=lambda i: i):
     def turn(i, carry):
         h = jnp.tanh(xs[:, read(i)] @ w + carry[0] @ u)
@@ -352,9 +377,20 @@ class Cell:
             output = self.choice([h, y.T, self.dense(y), y.max(1), y.sum(), time])
             return (h, time + 0.1, total + self.choice([y.mean(), (h * h).sum(), time])), output
 
-        (h, _, total), outputs = lax.scan(
-            turn, (h, jnp.zeros(()), jnp.zeros(())), xs, reverse=self.seed % 2 == 1
-        )
+        def indexed(i, state):
+            carry, output = turn(state[0], xs[i])
+            return carry, state[1].at[i].set(output)
+
+        first = h, jnp.zeros(()), jnp.zeros(())
+        if self.seed % 4 == 2:
+            blank = jnp.zeros((len(xs), *jax.eval_shape(turn, first, xs[0])[1].shape))
+            (h, _, total), outputs = lax.fori_loop(0, len(xs), indexed, (first, blank))
+        elif self.seed % 6 == 3:  # These have no gradient.
+            h, outputs, total = lax.while_loop(
+                lambda carry: carry[1] < 0.65, lambda carry: turn(carry, xs[0])[0], first
+            )
+        else:
+            (h, _, total), outputs = lax.scan(turn, first, xs, reverse=self.seed % 2 == 1)
         return jnp.concatenate([h, total, outputs], None)
 
     def choice(self, options):

@@ -173,7 +173,7 @@ class Region:
         if isinstance(reader.op, Reduction) and reader.op.kind == "sum" and reader not in self.of_rows:
             sink = Sink(reader, (*axes.through(reader.op.broadcast, shape, strides), 0), source)
             return sink if sink.sums_columns or reader.size == shape[-1] else None
-        result = self.readers[reader][0]
+        result = next(iter(self.readers[reader]), None)
         dot = Dot.giving(result) if result and result not in self.wide else None
         if (
             not (result and dot)

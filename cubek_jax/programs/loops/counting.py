@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 from jax.typing import ArrayLike
 
-from cubek_jax.programs.loops.body import Body
+from cubek_jax.programs.loops.body import Body, nbytes
 from pallas_kernels.problems import dtypes
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.jaxprs import Atom, Equation, variables
@@ -19,9 +19,11 @@ from pallas_kernels.support.jaxprs import Atom, Equation, variables
 _ON_SCALARS: dict[str, Callable[..., np.ndarray]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "and": np.bitwise_and},
     **{"neg": np.negative, "lt": np.less, "le": np.less_equal, "ge": np.greater_equal},
-    "select_n": lambda which, *cases: np.choose(which, cases),
+    "select_n": lambda which, *cases: np.choose(which, cases, mode="clip"),
     **dict.fromkeys(("convert_element_type", "broadcast_in_dim", "slice", "squeeze"), np.asarray),
 }
+# In bytes. A walk over all of the first axis, upwards, is a stack as it lies. Any other has to be copied.
+_MOST_COPIED = 4 << 20
 
 _Arrays = list[jax.Array]
 
@@ -60,6 +62,7 @@ class Counting:
             is_known = place in known and jaxprs.aval(carry).dtype in dtypes.INTEGERS
             if base is carry and isinstance(step, core.Literal) and is_known:
                 self._counters[carry] = int(known[place]), int(step.val)
+        self._room = _MOST_COPIED
         self._reads: dict[core.Var, tuple[core.Var, _Walk]] = {}
         self._writes: dict[core.Var, tuple[Atom, _Walk]] = {}
         if self._counters and not scan.params["reverse"]:
@@ -133,7 +136,11 @@ class Counting:
             return None
         first, step = int(places[0]), 1 if places[1] > places[0] else -1
         walk = _Walk(axis, range(first, first + step * self._turns, step))
-        return walk if np.array_equal(places, walk.places) else None
+        copied = 0 if walk == _Walk(0, range(whole[0])) else self._turns * nbytes([part])
+        if not np.array_equal(places, walk.places) or copied > self._room:
+            return None
+        self._room -= copied
+        return walk
 
     def _in_each_turn(self, atom: Atom) -> np.ndarray | None:
         """The values of a single integer or boolean, if they follow from the counters alone."""

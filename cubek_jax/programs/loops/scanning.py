@@ -18,6 +18,8 @@ from pallas_kernels.support.jaxprs import Equation, Jaxpr
 # Moved work may add as many bytes as the loop's own stacks have. Under a checkpoint it may add this share.
 _CHECKPOINTS_SHARE = 1 / 16
 _FEWEST_TURNS = 4  # In a chunk. Fewer would not repay the packing of the weights.
+# A loop that would add so many bytes runs in chunks, whose stacks stay in L3.
+_MANY_BYTES, _CHUNK_BYTES = 24 << 20, 4 << 20
 
 _Function = Callable[..., list[jax.Array]]
 
@@ -53,9 +55,11 @@ def _faster(scan: Equation, body: Body, spared: int) -> _Function | None:
 
     for chunk in (turns, _FEWEST_TURNS) if turns > _FEWEST_TURNS else (turns,):
         for way in filter(None, (fitting(reductions, chunk) for reductions in (True, False))):
-            length = _longest_chunk(turns, room / max(way.added_bytes, 1))
+            length = _chunk_length(turns, max(way.added_bytes, 1), room)
             kernel = (
-                rows.kernel_of(body, way.loop, length, scan.params["reverse"]) if length >= chunk else None
+                rows.kernel_of(body, way.loop, length, scan.params["reverse"])
+                if length >= min(turns, _FEWEST_TURNS)
+                else None
             )
             if kernel and gains.recurrence_gains(kernel.problem):
                 return _in_chunks(scan, length, functools.partial(way.run, length, kernel.run))
@@ -65,10 +69,12 @@ def _faster(scan: Equation, body: Body, spared: int) -> _Function | None:
     return None
 
 
-def _longest_chunk(turns: int, most: float) -> int:
-    """The largest divisor of `turns` up to `most`, or else 1."""
+def _chunk_length(turns: int, nbytes: int, room: float) -> int:
+    """A divisor of `turns`, of which each adds `nbytes`. It is all of them, unless they would add many."""
     small = [i for i in range(1, math.isqrt(turns) + 1) if turns % i == 0]
-    return max((i for i in (*small, *(turns // i for i in small)) if i <= most), default=1)
+    fitting = [i for i in (*small, *(turns // i for i in small)) if i * nbytes <= room]
+    modest = [i for i in fitting if i >= _FEWEST_TURNS and i * nbytes <= _CHUNK_BYTES]
+    return max(modest if modest and turns * nbytes > _MANY_BYTES else fitting, default=1)
 
 
 def _in_chunks(scan: Equation, length: int, run_chunk: _Function) -> _Function:
