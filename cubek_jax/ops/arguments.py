@@ -178,3 +178,10 @@ def check_limits(axes: Sequence[Window]) -> None:
             raise ValueError(
                 f"with dilation, strides may be at most {MAX_DILATED_STRIDE}, not {window.stride}"
             )
+
+
+def activations(dtype: object) -> str | None:
+    """The name of the dtype that activations may be rounded to."""
+    if dtype is not None and (getattr(dtype, "__name__", None) or str(dtype)) != "int8":
+        raise ValueError(f'activations must be None or "int8", not {dtype!r}')
+    return None if dtype is None else "int8"

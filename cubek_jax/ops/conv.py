@@ -12,6 +12,7 @@ from cubek_jax.ops import arguments, eager, products
 from cubek_jax.ops.arguments import Padding, PerAxis
 from cubek_jax.ops.quantized_array import QuantizedArray, as_operand
 from cubek_jax.primitives import sharding
+from cubek_jax.primitives.liberties import Liberties
 from pallas_kernels.errors import require
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.geometry import Window, span
@@ -42,9 +43,10 @@ _ALGORITHMS: dict[str, Callable[[Sequence[Window], jax.Array, Weights], None]] =
 }
 
 
-def check_algorithm(algorithm: str) -> None:
+def checked_liberties(algorithm: str, activations: DTypeLike | None) -> Liberties:
     if algorithm not in tuple(_ALGORITHMS):
         raise ValueError(f"algorithm must be {' or '.join(map(json.dumps, _ALGORITHMS))}, not {algorithm!r}")
+    return Liberties(algorithm, arguments.activations(activations))
 
 
 @eager.cached("x", "w", "bias")
@@ -63,6 +65,7 @@ def conv(
     backend: str | None = None,
     blueprint: products.Blueprints = None,
     algorithm: str = "direct",
+    activations: DTypeLike | None = None,
 ) -> jax.Array:
     """A channels-last convolution over 1 to 3 spatial axes: `epilogue(x * w + bias)`.
 
@@ -83,12 +86,13 @@ def conv(
       algorithm: "direct", or "winograd" for floats, a 3x3 window, stride 1 and no dilation. On CPU that
         multiplies up to four times less, in each of the three passes where that is faster.
         It rounds differently, and spreads a NaN across its tile.
+      activations: "int8" allows `x` to be rounded to bytes where `w` is integer codes, as in `matmul`.
 
     Example:
       >>> ck.conv(jnp.ones((2, 9, 9, 3)), jnp.ones((3, 3, 3, 16)), strides=2, padding="SAME").shape
       (2, 5, 5, 16)
     """
-    check_algorithm(algorithm)
+    liberties = checked_liberties(algorithm, activations)
     x, w, sizes, groups = _operands(x, w, groups)
     _check_channels(x, w, w.shape[-2] * groups, f"[*window, in // groups, out] with groups={groups}")
     if isinstance(padding, str) and padding.upper() in arguments.CONV_PADDINGS:
@@ -98,7 +102,7 @@ def conv(
     _ALGORITHMS[algorithm](windows, x, w)
     return products.apply(
         "conv",
-        form := Form(windows, groups, algorithm=algorithm),
+        form := Form(windows, groups, **liberties._asdict()),
         {"x": x, "w": _readable(form, w)},
         (*x.shape[: -w.ndim + 1], *(window.outputs for window in windows), w.shape[-1]),
         bias=bias,

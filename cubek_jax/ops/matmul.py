@@ -26,6 +26,7 @@ def matmul(
     out_dtype: DTypeLike | None = None,
     backend: str | None = None,
     blueprint: products.Blueprints = None,
+    activations: DTypeLike | None = None,
 ) -> jax.Array:
     """`epilogue(a @ b + bias)`, broadcasting as `jnp.matmul` does. No broadcast or transpose is copied.
 
@@ -40,6 +41,8 @@ def matmul(
       out_dtype: the result's dtype. By default the operands' promotion, or int32 for int8 and uint8.
       backend: "cpu", "hopper", "interpret" or "xla"; by default the best for the platform.
       blueprint: a `Blueprint` for the forward pass, or a dict by "forward", "lhs_grad" and "rhs_grad".
+      activations: "int8" allows floats that meet integer codes to be rounded to bytes, where that is faster.
+        Gradients are those of the unrounded product.
 
     Example:
       >>> ck.matmul(jnp.ones((8, 2, 3)), jnp.ones((5, 3)), transpose_b=True).shape
@@ -51,7 +54,11 @@ def matmul(
         raise ValueError(
             f"a and b must have at least one axis, not shapes {a.shape} and {b.shape}; use a * b"
         )
-    form = Form(transpose_x=bool(transpose_a) and a.ndim > 1, transpose_w=bool(transpose_b) or b.ndim == 1)
+    form = Form(
+        transpose_x=bool(transpose_a) and a.ndim > 1,
+        transpose_w=bool(transpose_b) or b.ndim == 1,
+        activations=arguments.activations(activations),
+    )
     left, right = (x.shape if x.ndim > 1 else (1, *x.shape) for x in (a, b))
     (m, k), (depth, n) = left[-2:][form.order("x")], right[-2:][form.order("w")]
     if k != depth:

@@ -19,6 +19,7 @@ from jax.tree_util import PyTreeDef
 from jaxlib.mlir import ir
 
 from cubek_jax.primitives import dispatch, interpreters, sharding, xla
+from cubek_jax.primitives.liberties import Liberties
 from cubek_jax.primitives.sharding import AddUp, Cuts
 from pallas_kernels.errors import SetupError
 from pallas_kernels.native import ffi
@@ -63,8 +64,8 @@ class Pass(abc.ABC):
         )
         return dict(zip(problem.results, results, strict=True))
 
-    def allowing(self, algorithm: str) -> "Pass":
-        """This pass, free to use `algorithm` too, which the whole program has been allowed."""
+    def allowing(self, liberties: Liberties) -> "Pass":
+        """This pass, free to take the liberties that the whole program has been allowed."""
         return self
 
     def for_accelerators(self, operands: Arrays) -> Arrays:

@@ -8,7 +8,7 @@ derivative and no batching rule.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from cubek_jax.primitives import dispatch
+from cubek_jax.primitives.liberties import NONE, Liberties, witnessed
 from pallas_kernels.problems import Fused, Problem
 from pallas_kernels.support.jaxprs import Aval
 
@@ -26,7 +27,7 @@ Constants = Sequence[ArrayLike]
 # in any shapes of the right sizes. Gives the results in order.
 Launch = Callable[[str, Problem, Constants, Sequence[jax.Array]], Sequence[jax.Array]]
 
-_MARK = "cubek_fused_"  # The algorithm that its convolutions may use follows it.
+_MARK = "cubek_fused_"  # The name of its liberties follows it.
 # Products in a scope of this name become chains even where that is no faster, for the sake of memory.
 ALWAYS_CHAINED = "ck.attention"
 
@@ -39,15 +40,16 @@ placeholder.def_abstract_eval(
 
 
 def marked(
-    function: Callable[..., Result], algorithm: str = "direct", **options: Any
+    function: Callable[..., Result], liberties: Liberties = NONE, **options: Any
 ) -> Callable[..., Result]:
     """`jax.jit(function, **options)`, marked. It is fused only inside another `jit`."""
 
     @functools.wraps(function)
     def named(*args: object, **kwargs: object) -> Result:
-        return function(*args, **kwargs)
+        results = function(*args, **kwargs)
+        return cast(Result, witnessed(results)) if liberties.activations else results
 
-    named.__name__ = _MARK + algorithm
+    named.__name__ = _MARK + liberties.name
     return jax.jit(named, **options)
 
 
@@ -56,10 +58,10 @@ def is_marked(parameters: Mapping[str, object]) -> bool:
     return str(parameters.get("name")).startswith(_MARK)
 
 
-def algorithm_in(parameters: Mapping[str, object], outer: str = "direct") -> str:
-    """The convolution algorithm that a call's body may use: that of its own mark, or else `outer`."""
-    own = str(parameters["name"]).removeprefix(_MARK) if is_marked(parameters) else "direct"
-    return outer if own == "direct" else own
+def liberties_in(parameters: Mapping[str, object], outer: Liberties = NONE) -> Liberties:
+    """The liberties of a call's body: those of its own mark, and the `outer` ones."""
+    is_own = is_marked(parameters)
+    return Liberties.named(str(parameters["name"]).removeprefix(_MARK)).within(outer) if is_own else outer
 
 
 def describe(op: str, problem: Problem, _: Constants, leaves: Sequence[jax.Array]) -> Sequence[jax.Array]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from cubek_jax.primitives import elementwise
 from cubek_jax.primitives.base import Arrays, Pass, Tangents, Type
+from cubek_jax.primitives.liberties import Liberties
 from cubek_jax.primitives.reduction import ReductionPass
 from cubek_jax.primitives.sharding import AddUp, Cuts, Names
 from pallas_kernels.planning.blueprint import Blueprint
@@ -67,6 +68,8 @@ class ProductPass(Pass):
         x, w, y = (slots[slot] for slot in SLOTS)
         # Winograd transforms the weights, which would build their floats.
         form = dataclasses.replace(self.form, algorithm="direct") if isinstance(w, Quantized) else self.form
+        if not any(isinstance(operand, Quantized) for operand in operands.values()):
+            form = dataclasses.replace(form, activations=None)
         return Product(form, self.slot, x, w, y, bias, self.epilogue, self.saved, self.precision)
 
     def _core_shape(self, operands: Operands[Array]) -> tuple[int, ...]:
@@ -83,11 +86,13 @@ class ProductPass(Pass):
             shape = (x[0], *(window.outputs for window in form.windows), w[-1])
         return shape[form.order(self.slot)]
 
-    def allowing(self, algorithm: str) -> "ProductPass":
-        is_free = self.backend in (None, "cpu") and not self.blueprints and self.form.groups == 1
-        if not (algorithm == "winograd" and self.form.suits_winograd and is_free):
-            return self
-        return dataclasses.replace(self, form=dataclasses.replace(self.form, algorithm=algorithm))
+    def allowing(self, liberties: Liberties) -> "ProductPass":
+        form, is_free = self.form, self.backend in (None, "cpu") and not self.blueprints
+        if is_free and liberties.algorithm == "winograd" and form.suits_winograd and form.groups == 1:
+            form = dataclasses.replace(form, algorithm=liberties.algorithm)
+        return dataclasses.replace(
+            self, form=dataclasses.replace(form, activations=form.activations or liberties.activations)
+        )
 
     def for_accelerators(self, operands: Arrays) -> Arrays:
         """Rounds a bf16 layer's cotangent to bf16. After an epilogue it is f32, which slows gradients."""
@@ -101,6 +106,10 @@ class ProductPass(Pass):
         """The pass that gives just the sums, as `dtype`."""
         return dataclasses.replace(self, dtype=dtype, epilogue=None, saved=())
 
+    def derivative(self, dtype: np.dtype) -> "ProductPass":
+        """`linear`, for a tangent or a cotangent, which is never rounded."""
+        return dataclasses.replace(self.linear(dtype), form=dataclasses.replace(self.form, activations=None))
+
     def with_derivatives(self, problem: Product) -> "ProductPass":
         """The pass that also saves what the derivative of each of its epilogues needs."""
         needed = [elementwise.saved_for(output, problem) for output in problem.outputs if output.epilogue]
@@ -110,7 +119,7 @@ class ProductPass(Pass):
     def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Results, Tangents]:
         problem = self.problem(described(operands))
         results = self.with_derivatives(problem).bind(operands)
-        linear = self.linear(problem.finishing if self.epilogue else self.dtype)
+        linear = self.derivative(problem.finishing if self.epilogue else self.dtype)
         factors: Arrays = {slot: operands[slot] for slot in factor_slots(self.slot)}
         terms = [{**factors, slot: tangents[slot]} for slot in factors if slot in tangents]
         # The bias rides on the first term, so that its adjoint too is one of the kernels.
@@ -134,7 +143,7 @@ class ProductPass(Pass):
             )
             return adding.bind({"source": cotangent})["result"].squeeze(rows)
         (slot,) = (slot for slot in SLOTS if slot == name)
-        adjoint = dataclasses.replace(self.linear(like.aval.dtype), slot=slot, summed=summed)
+        adjoint = dataclasses.replace(self.derivative(like.aval.dtype), slot=slot, summed=summed)
         arrays = {**known, self.slot: cotangent}
         return adjoint.bind({factor: arrays[factor] for factor in factor_slots(slot)})["result"]
 

@@ -13,11 +13,13 @@ from typing import TypeVar, cast
 import jax
 from jax.extend import core
 from jax.extend.core import primitives
+from jax.typing import DTypeLike
 
-from cubek_jax.ops.conv import check_algorithm
+from cubek_jax.ops.conv import checked_liberties
 from cubek_jax.primitives import sharding
 from cubek_jax.primitives.base import Bound
 from cubek_jax.primitives.choice import Choice
+from cubek_jax.primitives.liberties import NONE, Liberties
 from cubek_jax.programs import checkpoint, forwarding, gains, lax_rules, marking, wrapping
 from cubek_jax.programs.forwarding import ForwardingTrace, Parameters
 from cubek_jax.programs.lax_rules import RULES, Rule
@@ -40,7 +42,7 @@ _POLICIES = {
 }
 
 
-def accelerate(fn: Function, *, algorithm: str = "direct") -> Function:
+def accelerate(fn: Function, *, algorithm: str = "direct", activations: DTypeLike | None = None) -> Function:
     """`fn`, with lax's convolutions, max and sum pools and matmuls on these kernels wherever that is faster.
 
     Each `jit` and loop inside it is also fused, as by `ck.jit`.
@@ -53,6 +55,7 @@ def accelerate(fn: Function, *, algorithm: str = "direct") -> Function:
         A module stays a module of its library, shares its parameters and state with `fn`, and has its public
         methods accelerated too.
       algorithm: "winograd" allows that for every convolution which it makes faster, as in `conv`.
+      activations: "int8" allows floats that meet integer codes to be rounded to bytes, as in `jit`.
 
     Example:
       >>> def layer(x, w):
@@ -62,22 +65,23 @@ def accelerate(fn: Function, *, algorithm: str = "direct") -> Function:
     """
     if not callable(fn):
         raise TypeError(f"accelerate takes a function or a callable model, not {fn!r}")
-    check_algorithm(algorithm)
-    return wrapping.wrap(_decorator(algorithm), fn)
+    return wrapping.wrap(_decorator(checked_liberties(algorithm, activations)), fn)
 
 
 @functools.cache
-def _decorator(algorithm: str) -> wrapping.Decorator:
-    public = accelerate if algorithm == "direct" else functools.partial(accelerate, algorithm=algorithm)
-    return wrapping.Decorator(public, _allowing(_Fusing, algorithm).call)
+def _decorator(liberties: Liberties) -> wrapping.Decorator:
+    public = accelerate if liberties == NONE else functools.partial(accelerate, **liberties._asdict())
+    return wrapping.Decorator(public, _allowing(_Fusing, liberties).call)
 
 
-def accelerated(*, algorithm: str = "direct") -> contextlib.AbstractContextManager[None]:
+def accelerated(
+    *, algorithm: str = "direct", activations: DTypeLike | None = None
+) -> contextlib.AbstractContextManager[None]:
     """Turns each `jax.jit` called in the block into a `ck.jit`, for code whose `jit` belongs to a framework.
 
     It holds for the current thread, and nests. Ops outside any `jit` are treated as under `accelerate`. A
     `jit` that is only lowered inside is not called, and so stays as it is: lower `ck.jit(fn)` instead.
-    `algorithm` is `accelerate`'s.
+    `algorithm` and `activations` are `accelerate`'s.
 
     Example:
       >>> layer = jax.jit(lambda x, w: jax.nn.relu(jax.lax.conv(x, w, (1, 1), "SAME")))
@@ -85,13 +89,12 @@ def accelerated(*, algorithm: str = "direct") -> contextlib.AbstractContextManag
       ...     layer(jnp.ones((2, 8, 16, 16)), jnp.ones((16, 8, 3, 3))).max()
       Array(72., dtype=float32)
     """
-    check_algorithm(algorithm)
-    return _allowing(_Marking, algorithm).current()
+    return _allowing(_Marking, checked_liberties(algorithm, activations)).current()
 
 
-def each_pass(fn: Function, algorithm: str) -> Function:
+def each_pass(fn: Function, liberties: Liberties) -> Function:
     """`accelerate`, without fusing."""
-    return cast(Function, wrapping.function(_allowing(_Accelerating, algorithm).call, fn))
+    return cast(Function, wrapping.function(_allowing(_Accelerating, liberties).call, fn))
 
 
 def drop_in(fn: Function, module: str) -> Function:
@@ -139,7 +142,11 @@ class _Replacing(ForwardingTrace):
 class _Accelerating(_Replacing):
     """The trace of `each_pass`: replaces only the primitives that gain, in nested programs too."""
 
-    algorithm = "direct"
+    liberties = NONE
+
+    @property
+    def allowed(self) -> Liberties:
+        return self.liberties.unrounded if traces.is_derivative() else self.liberties
 
     def process(
         self, primitive: core.Primitive, operands: Sequence[jax.Array], parameters: Parameters
@@ -147,14 +154,14 @@ class _Accelerating(_Replacing):
         if primitive.name in _PROGRAMS:
             parameters = self.program(primitive, parameters)
         elif bound := Bound.among(parameters):
-            parameters = {"bound": dataclasses.replace(bound, options=bound.options.allowing(self.algorithm))}
+            parameters = {"bound": dataclasses.replace(bound, options=bound.options.allowing(self.allowed))}
         return super().process(primitive, operands, parameters)
 
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         for theirs, ours in _POLICIES.items():
             if parameters.get("policy") is theirs:
                 parameters = {**parameters, "policy": ours}
-        return forwarding.with_jaxprs(parameters, lambda jaxpr: _rewritten(jaxpr, self.algorithm) or jaxpr)
+        return forwarding.with_jaxprs(parameters, lambda jaxpr: _rewritten(jaxpr, self.allowed) or jaxpr)
 
     @classmethod
     def rule(
@@ -167,7 +174,9 @@ class _Accelerating(_Replacing):
         if gains.is_weight_gradient(op) or not gains.gains(op, is_fused=False):
             return None
         return (
-            _conv_rule(cls.algorithm) if primitive is primitives.conv_general_dilated_p else RULES[primitive]
+            _conv_rule(cls.liberties.algorithm)
+            if primitive is primitives.conv_general_dilated_p
+            else RULES[primitive]
         )
 
 
@@ -177,7 +186,7 @@ class _Fusing(_Accelerating):
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         parameters = super().program(primitive, parameters)
         return (
-            marking.with_marked_bodies(primitive, parameters, self.algorithm)
+            marking.with_marked_bodies(primitive, parameters, self.allowed)
             if _is_model(parameters)
             else parameters
         )
@@ -189,16 +198,16 @@ class _Marking(_Accelerating):
     def program(self, primitive: core.Primitive, parameters: Parameters) -> Parameters:
         is_marked = primitive.name == "jit" and _is_model(parameters)
         return (
-            marking.with_marked_bodies(primitive, parameters, self.algorithm)
+            marking.with_marked_bodies(primitive, parameters, self.allowed)
             if is_marked
             else super().program(primitive, parameters)
         )
 
 
 @functools.cache
-def _allowing(trace: type[_Accelerating], algorithm: str) -> type[_Accelerating]:
-    """A subclass of `trace` that allows `algorithm`. `jit` tells these traces apart by their class."""
-    return type(trace.__name__, (trace,), {"algorithm": algorithm})
+def _allowing(trace: type[_Accelerating], liberties: Liberties) -> type[_Accelerating]:
+    """A subclass of `trace` that allows `liberties`. `jit` tells these traces apart by their class."""
+    return type(trace.__name__, (trace,), {"liberties": liberties})
 
 
 @functools.cache
@@ -266,10 +275,10 @@ def _choice(
 
 
 @private.weakref_lru_cache
-def _rewritten(jaxpr: Jaxpr, algorithm: str) -> Jaxpr | None:
+def _rewritten(jaxpr: Jaxpr, liberties: Liberties) -> Jaxpr | None:
     """`jaxpr` under `each_pass`, or None if nothing changes. Cached, so `jit` finds what it compiled."""
     return (
-        forwarding.retraced(jaxpr, functools.partial(each_pass, algorithm=algorithm))
+        forwarding.retraced(jaxpr, functools.partial(each_pass, liberties=liberties))
         if _may_change(jaxpr)
         else None
     )

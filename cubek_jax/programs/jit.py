@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 from jax.interpreters import mlir
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 
-from cubek_jax.ops.conv import check_algorithm
+from cubek_jax.ops.conv import checked_liberties
 from cubek_jax.primitives import fused
+from cubek_jax.primitives.liberties import Liberties, is_differentiated
 from cubek_jax.programs import accelerate, marking
 from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.support import jaxprs
@@ -23,7 +25,14 @@ from pallas_kernels.support.parameters import unknown
 Function = Callable[..., object]
 
 
-def jit(fn: Function | None = None, /, *, algorithm: str = "direct", **options: Any) -> Any:
+def jit(
+    fn: Function | None = None,
+    /,
+    *,
+    algorithm: str = "direct",
+    activations: DTypeLike | None = None,
+    **options: Any,
+) -> Any:
     """`jax.jit`, with the whole program on these kernels and the work between them fused into them.
 
     It sees the program after differentiation, wherever `jax.grad` stands. Sums may be reordered, and products
@@ -32,6 +41,8 @@ def jit(fn: Function | None = None, /, *, algorithm: str = "direct", **options: 
     Args:
       fn: the function to compile. Without it, the result is a decorator.
       algorithm: "winograd" allows that for every convolution which it makes faster, as in `conv`.
+      activations: "int8" allows floats that meet integer codes to be rounded to bytes, as in `matmul`. A
+        program that is differentiated rounds none.
       **options: those of `jax.jit`.
 
     Example:
@@ -41,13 +52,13 @@ def jit(fn: Function | None = None, /, *, algorithm: str = "direct", **options: 
       >>> layer(jnp.ones((2, 8, 16, 16)), jnp.ones((16, 8, 3, 3))).max()
       Array(72., dtype=float32)
     """
-    check_algorithm(algorithm)
+    liberties = checked_liberties(algorithm, activations)
     if fn is None:
-        return functools.partial(jit, algorithm=algorithm, **options)
+        return functools.partial(jit, **liberties._asdict(), **options)
     if not callable(fn):
         raise TypeError(f"jit takes a function, not {fn!r}")
     statics = [(name, _frozen(options.get(name))) for name in ("static_argnums", "static_argnames")]
-    caller = _caller(fn, algorithm, *statics)
+    caller = _caller(fn, algorithm, *statics, ("activations", liberties.activations))
     options.update(statics)
     return jits.standing_for(caller.function(), jax.jit(caller, **options))
 
@@ -63,9 +74,9 @@ class _Caller:
     It does not keep the function alive, because the cache keeps it for as long as the function lives.
     """
 
-    def __init__(self, fn: Function, algorithm: str, *statics: tuple[str, object]) -> None:
+    def __init__(self, fn: Function, algorithm: str, *options: tuple[str, object]) -> None:
         self.function: Callable[[], Any] = weakref.ref(fn)
-        self._algorithm, self._statics = algorithm, statics
+        self._algorithm, self._options = algorithm, options
         functools.update_wrapper(self, fn, updated=())
         self.__name__ = private.fun_name(fn)
         self.__wrapped__ = weakref.proxy(fn)  # JAX's messages give its line.
@@ -73,18 +84,20 @@ class _Caller:
             self.__signature__ = inspect.signature(fn)
 
     def __call__(self, /, *args: object, **kwargs: object) -> object:
-        return fused.marked(self.function(), self._algorithm, **dict(self._statics))(*args, **kwargs)
+        options = dict[str, Any](self._options)
+        liberties = Liberties(self._algorithm, options.pop("activations", None))
+        return fused.marked(self.function(), liberties, **options)(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Function, tuple[object, ...]]:
-        return _caller, (self.function(), self._algorithm, *self._statics)
+        return _caller, (self.function(), self._algorithm, *self._options)
 
 
 _callers = private.weakref_lru_cache(_Caller)
 
 
-def _caller(fn: Function, algorithm: str, *statics: tuple[str, object]) -> _Caller:
+def _caller(fn: Function, algorithm: str, *options: tuple[str, object]) -> _Caller:
     """The cached `_Caller`, so that `jit(fn)` finds what an earlier `jit(fn)` compiled, as in JAX."""
-    return _callers(fn, algorithm, *statics)
+    return _callers(fn, algorithm, *options)
 
 
 def _lower(
@@ -107,18 +120,19 @@ def on_cpu(
     parameters: Parameters, is_partitioned: bool, launch: fused.Launch
 ) -> Callable[..., Sequence[jax.Array]]:
     """The function that runs the body of a marked `jit`: fused, or pass by pass if it is sharded."""
-    jaxpr, algorithm = parameters["jaxpr"], fused.algorithm_in(parameters)
+    jaxpr, liberties = parameters["jaxpr"], fused.liberties_in(parameters)
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     if is_partitioned or any(not aval.sharding.mesh.empty for aval in avals if isinstance(aval, Aval)):
-        return functools.partial(_accelerated, jaxpr, algorithm)
+        return functools.partial(_accelerated, jaxpr, liberties)
     from cubek_jax.programs.fusion import steps
 
     return steps.fusing(launch, parameters)
 
 
-def _accelerated(jaxpr: Jaxpr, algorithm: str, *arguments: jax.Array) -> Sequence[jax.Array]:
+def _accelerated(jaxpr: Jaxpr, liberties: Liberties, *arguments: jax.Array) -> Sequence[jax.Array]:
     """Runs each pass of the program on its own, since a fused kernel cannot be sharded."""
-    return accelerate.each_pass(jax.core.eval_jaxpr, algorithm)(*jaxprs.opened(jaxpr), *arguments)
+    liberties = liberties.unrounded if is_differentiated(jaxpr) else liberties
+    return accelerate.each_pass(jax.core.eval_jaxpr, liberties)(*jaxprs.opened(jaxpr), *arguments)
 
 
 hooks.precede_jit_lowering(_lower)

@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.extend.core import primitives
 
 from cubek_jax.ops import arguments
+from cubek_jax.primitives.liberties import Liberties
 from cubek_jax.primitives.pool import PoolPass
 from cubek_jax.primitives.product import ProductPass
 from cubek_jax.programs import planes
@@ -194,7 +195,7 @@ def conv(
     slot = SLOTS[(x, w, y).index("out")]
     op = "conv_transpose" if slot == "x" else "conv"
     options = ProductPass(op, form, slot, (), result.dtype, precision=parameters["precision"]).allowing(
-        algorithm
+        Liberties(algorithm)
     )
     factors = {own: name for own, name in zip(SLOTS, (x, w, y), strict=True) if own != slot}
     arrays = {str(own): views[name].of(flipped(name, given[name])) for own, name in factors.items()}

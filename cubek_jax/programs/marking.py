@@ -9,6 +9,7 @@ from jax.extend import core
 from jax.typing import ArrayLike
 
 from cubek_jax.primitives import fused
+from cubek_jax.primitives.liberties import Liberties
 from cubek_jax.programs import forwarding, gains
 from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.support import jaxprs
@@ -42,24 +43,24 @@ def is_large(jaxpr: Jaxpr) -> bool:
 
 
 @private.weakref_lru_cache
-def _marked_jaxpr(jaxpr: Jaxpr, algorithm: str) -> Jaxpr | None:
+def _marked_jaxpr(jaxpr: Jaxpr, liberties: Liberties) -> Jaxpr | None:
     """The jaxpr marked, or None if nothing changes. The cache lets `jit` find what it compiled before."""
     equations = jaxprs.opened(jaxpr)[0].eqns
-    is_done = len(equations) == 1 and _is_marked_for(equations[0].params, algorithm)
-    marked = functools.partial(fused.marked, algorithm=algorithm)
+    is_done = len(equations) == 1 and _is_marked_for(equations[0].params, liberties)
+    marked = functools.partial(fused.marked, liberties=liberties)
     return forwarding.retraced(jaxpr, marked) if is_large(jaxpr) and not is_done else None
 
 
-def _is_marked_for(parameters: Parameters, algorithm: str) -> bool:
-    return fused.is_marked(parameters) and fused.algorithm_in(parameters, algorithm) == fused.algorithm_in(
+def _is_marked_for(parameters: Parameters, liberties: Liberties) -> bool:
+    return fused.is_marked(parameters) and fused.liberties_in(parameters, liberties) == fused.liberties_in(
         parameters
     )
 
 
-def with_marked_bodies(primitive: core.Primitive, parameters: Parameters, algorithm: str) -> Parameters:
-    if primitive.name not in HOLDERS or _is_marked_for(parameters, algorithm):
+def with_marked_bodies(primitive: core.Primitive, parameters: Parameters, liberties: Liberties) -> Parameters:
+    if primitive.name not in HOLDERS or _is_marked_for(parameters, liberties):
         return parameters
-    return forwarding.with_jaxprs(parameters, lambda jaxpr: _marked_jaxpr(jaxpr, algorithm) or jaxpr)
+    return forwarding.with_jaxprs(parameters, lambda jaxpr: _marked_jaxpr(jaxpr, liberties) or jaxpr)
 
 
 def with_captured(equation: Equation, arrays: Mapping[int, ArrayLike]) -> Parameters:

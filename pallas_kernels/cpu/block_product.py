@@ -37,6 +37,7 @@ from pallas_kernels.language.indices import (
     steps,
 )
 from pallas_kernels.planning.device import CACHE_LINE
+from pallas_kernels.planning.instructions import Instruction
 
 Tiles = list[list[jax.Array]]  # One vector for each row and column of the partition.
 Place = Sequence[Index]  # Along each dimension of a source.
@@ -72,6 +73,7 @@ class Partition(NamedTuple):
       unroll: the tiles along k in one trip of the inner loop.
       sums_lanes: whether the lanes run along k, so that each vector ends as one sum.
       loads_ahead: whether each right-hand tile is loaded one column early.
+      on_words: for tiles that are words of four bytes, the instruction that multiplies those.
     """
 
     rows: int
@@ -82,6 +84,7 @@ class Partition(NamedTuple):
     unroll: int
     sums_lanes: bool = False
     loads_ahead: bool = False
+    on_words: Instruction | None = None
 
     @property
     def row_length(self) -> int:
@@ -307,7 +310,10 @@ def _step(
         if partition.loads_ahead and j + 1 < partition.columns:
             right(j + 1)
         left_tile = left(i, j if shares_columns else 0)
-        tiles[i][j] = lax.add(tiles[i][j], _product(partition, left_tile, right_tile, scales(j)))
+        if partition.on_words:
+            tiles[i][j] = native.add_bytes(partition.on_words, tiles[i][j], right_tile, left_tile)
+        else:
+            tiles[i][j] = lax.add(tiles[i][j], _product(partition, left_tile, right_tile, scales(j)))
     return tiles
 
 

@@ -10,6 +10,7 @@ from pallas_kernels.cpu.convolution import direct, overlap_add
 from pallas_kernels.cpu.convolution.winograd import apart
 from pallas_kernels.cpu.convolution.winograd import routine as winograd
 from pallas_kernels.cpu.fusion import fused, sweep
+from pallas_kernels.cpu.integer import routine as integer
 from pallas_kernels.cpu.matmul import routine as matmul
 from pallas_kernels.cpu.pooling import pool, running, unpool
 from pallas_kernels.cpu.recurrence import routine as recurrence
@@ -52,6 +53,16 @@ UNFUSED: Backend[Cpu, Launcher] = Backend(
             streaming.cost,
             streaming.launch,
             streaming.accepts,
+            fuses=False,
+        ),
+        Routine("integer", Product, integer.plan, integer.cost, integer.launch, integer.accepts),
+        Routine(
+            "integer_apart",
+            Product,
+            integer.plan,
+            integer.cost,
+            integer.launch_apart,
+            integer.accepts_apart,
             fuses=False,
         ),
         Routine(

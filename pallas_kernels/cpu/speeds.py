@@ -21,6 +21,7 @@ FMA_LATENCY = 4.2
 _LOAD = 1 / 8
 # Lines are evicted well before it is full.
 USABLE_SHARE_OF_L2 = 0.6
+_UNHIDDEN = 0.25
 # A core that is held up costs this share of one program's time.
 _STRAGGLER_SHARE = 0.1
 # A program of a kernel that only streams: long enough to hide its start, and within L2.
@@ -49,6 +50,11 @@ def streaming(nbytes: int, arithmetic: float, programs: int, cores: int) -> floa
     """The cycles of a kernel that moves `nbytes` once, and computes for `arithmetic` cycles in all."""
     total = nbytes / MEMORY_BYTES_PER_CYCLE + arithmetic
     return min(total, total / min(programs, cores) + WAKE_CYCLES)
+
+
+def overlapping(arithmetic: float, reading: float) -> float:
+    """The cycles of a kernel that prefetches while it computes. That hides most of the shorter time."""
+    return max(arithmetic, reading) + min(arithmetic, reading) * _UNHIDDEN
 
 
 def share(programs: Number, cores: int) -> Number:

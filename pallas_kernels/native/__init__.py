@@ -7,18 +7,23 @@ from pallas_kernels.native.fields import top_field
 from pallas_kernels.native.hints import SUBROUTINE, fence, follows, prefetch, prefetch_queued, queue
 from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings
 from pallas_kernels.native.library import FUNCTIONS as SCALAR_FUNCTIONS
+from pallas_kernels.native.quads import SEGMENT_WORDS, add_bytes, byte_sums, interleave
 from pallas_kernels.native.sizes import BOUND, Results, size
 
 __all__ = [
     "BOUND",
     "SCALAR_FUNCTIONS",
+    "SEGMENT_WORDS",
     "SUBROUTINE",
     "Kernel",
     "Results",
     "Settings",
+    "add_bytes",
+    "byte_sums",
     "configure",
     "fence",
     "follows",
+    "interleave",
     "lower",
     "prefetch",
     "prefetch_queued",

@@ -96,7 +96,7 @@ def _dots(family: str, cpu: str, features: str) -> tuple[instructions.Instructio
     present = (
         row for row in instructions.DOTS if row.family == family and stated.get(row.feature, not row.feature)
     )
-    return tuple({row.operands: row for row in present}.values())
+    return tuple({(row.operands, row.mixes): row for row in present}.values())
 
 
 def target(kind: device.Cpu, triple: str, cpu: str, features: str = "") -> Target:

@@ -225,6 +225,12 @@ def _top_field(context: Context, equation: Equation, words: Value) -> Value:
     return _map(context.builder, *_result(equation), emit, words)
 
 
+@_rule("add_bytes", "byte_sums", "interleave")
+def _on_quads(context: Context, equation: Equation, *operands: Value) -> Value:
+    emit = functools.partial(getattr(dots, equation.primitive.name), context.builder, **equation.params)
+    return _map(context.builder, *_result(equation), emit, *operands)
+
+
 @_rule("select_n")
 def _select(context: Context, equation: Equation, which: Value, *cases: Value) -> Value:
     builder = context.builder

@@ -20,6 +20,7 @@ class Instruction(NamedTuple):
     Attributes:
       operands, sums: the dtypes that it multiplies, and adds in.
       slots: its speed, as the time that it takes beside one multiply-add of floats.
+      mixes: whether `operands` are only its vector's. What it broadcasts is then int8, from -127 up.
     """
 
     operands: str
@@ -30,23 +31,48 @@ class Instruction(NamedTuple):
     intrinsic: str = ""
     slots: float = 1
     rows: int = 1
+    mixes: bool = False
 
     def takes(self, factors: Sequence[np.dtype], sums: np.dtype) -> bool:
         """Whether it holds factors of these dtypes exactly, and adds in that of the sums."""
-        return sums.name == self.sums and all(
-            factor.name == self.operands or (self.operands == "int16" and factor.itemsize == 1)
-            for factor in factors
+        return (
+            not self.mixes
+            and sums.name == self.sums
+            and all(
+                factor.name == self.operands or (self.operands == "int16" and factor.itemsize == 1)
+                for factor in factors
+            )
         )
 
+    def takes_codes(self, bits: int) -> bool:
+        """Whether it multiplies codes of so many bits by rounded activations."""
+        return self.operands == "int8" or (self.mixes and bits <= int(self.operands.removeprefix("uint")))
 
-# Of two for one purpose, a processor uses the later. Arm's bfdot is left out because it rounds to odd, and
-# the dots of uint8 with int8 because they serve only that pair, both of which int16 holds.
+    def offset(self, bits: int) -> int:
+        """What it needs added to each code, so that none is negative."""
+        return 0 if (self.operands, bits) == ("int8", 8) else 2 ** (bits - 1)
+
+    @property
+    def longest_sum(self) -> int:
+        """The terms that its sums hold. Two of int16 each take half, at up to 15 x 128 a term."""
+        return 32 if self.sums == "int16" else 2**16
+
+
+# Of two for one purpose, a processor uses the later. Arm's bfdot is left out because it rounds to odd.
+# pmaddubsw saturates its pairs of products. Codes of four bits cannot reach that, nor can the magnitudes of
+# bytes, once their signs have moved to the other factor.
 DOTS = (
     Instruction("int16", 2, "int32", "sse", "", "x86.sse2.pmadd.wd"),
     Instruction("int16", 2, "int32", "avx2", "", "x86.avx2.pmadd.wd"),
     Instruction("int16", 2, "int32", "avx2", "avxvnni", "x86.avx512.vpdpwssd.256"),
     Instruction("int16", 2, "int32", "avx512", "", "x86.avx512.pmaddw.d.512"),
     Instruction("int16", 2, "int32", "avx512", "avx512vnni", "x86.avx512.vpdpwssd.512"),
+    Instruction("int8", 4, "int32", "avx2", "", "x86.avx2.pmadd.ub.sw", slots=2.5, mixes=True),
+    Instruction("uint4", 4, "int16", "avx2", "", "x86.avx2.pmadd.ub.sw", slots=1.3, mixes=True),
+    Instruction("uint8", 4, "int32", "avx2", "avxvnni", "x86.avx512.vpdpbusd.256", mixes=True),
+    Instruction("int8", 4, "int32", "avx512", "", "x86.avx512.pmaddubs.w.512", slots=4, mixes=True),
+    Instruction("uint4", 4, "int16", "avx512", "", "x86.avx512.pmaddubs.w.512", slots=2, mixes=True),
+    Instruction("uint8", 4, "int32", "avx512", "avx512vnni", "x86.avx512.vpdpbusd.512", mixes=True),
     Instruction("bfloat16", 2, "float32", "avx512", "avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
     Instruction("int8", 4, "int32", "neon", "dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
     Instruction("uint8", 4, "int32", "neon", "dotprod", "aarch64.neon.udot.v4i32.v16i8"),
@@ -65,3 +91,8 @@ def _taking(sums: np.dtype, *factors: np.dtype) -> Mapping[int, Instruction]:
     # Every processor has the plain one. Integers take a multiplication and then an addition.
     plain = Instruction(sums.name, 1, sums.name, slots=2 if sums.kind == "i" else 1)
     return {1: plain} | {row.depth: row for row in DOTS if row.takes(factors, sums)}
+
+
+def for_codes(rows: Sequence[Instruction], bits: int) -> Instruction | None:
+    """The fastest of a processor's rows for codes of so many bits, if it has any."""
+    return min((row for row in rows if row.takes_codes(bits)), key=lambda row: row.slots, default=None)

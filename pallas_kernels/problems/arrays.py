@@ -70,6 +70,15 @@ class Quantized(Generic[Leaf]):
     def dtype(self) -> np.dtype:
         return self.quantization.dtype
 
+    @property
+    def sharing(self) -> tuple[int, int]:
+        """How many neighbours share a scale along each of the last two axes, which is 0 for all of them."""
+        counts, stored = self.scales.shape, self.quantization
+        lines, columns = (
+            0 if counts[axis] == 1 else (axis == stored.axis and stored.block_size) or 1 for axis in (-2, -1)
+        )
+        return lines, columns
+
 
 Operands = Mapping[str, Leaf | Quantized[Leaf]]
 Results = dict[str, jax.Array]

@@ -33,7 +33,8 @@ class Form:
 
     After any number of instance axes, on which a size of 1 broadcasts:
       x is `[batch, *inputs, in]`, w is `[*taps, in / groups, out]` and y is `[batch, *outputs, out]`.
-    A matmul may store `x` or `w` with these two axes exchanged. `algorithm` is one that the user allows.
+    A matmul may store `x` or `w` with these two axes exchanged. `algorithm` is one that the user allows,
+    and `activations` the dtype to which floats may be rounded where they meet integer codes.
     """
 
     windows: tuple[Window, ...] = ()
@@ -41,6 +42,7 @@ class Form:
     transpose_x: bool = False
     transpose_w: bool = False
     algorithm: str = "direct"
+    activations: str | None = None
 
     @property
     def rank(self) -> int:

@@ -13,6 +13,7 @@ from jax.extend import core
 
 from cubek_jax.primitives import dispatch, fused, quantized
 from cubek_jax.primitives.base import Bound
+from cubek_jax.primitives.liberties import NONE, Liberties, is_differentiated, witness
 from cubek_jax.primitives.product import ProductPass
 from cubek_jax.programs import gains, lax_rules, marking, picking, planes
 from cubek_jax.programs.fusion import arithmetic, dequantizing, in_place, moments, storing, views
@@ -45,8 +46,8 @@ SomeRule = TypeVar("SomeRule", bound=Rule)
 _RULES: dict[str, Rule] = {}
 
 
-def read(jaxpr: Jaxpr, algorithm: str = "direct") -> Graph:
-    reader = _Reader(algorithm)
+def read(jaxpr: Jaxpr, liberties: Liberties = NONE) -> Graph:
+    reader = _Reader(liberties, may_round=not is_differentiated(jaxpr))
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     arguments = [reader.typed(Argument(i), (), aval) for i, aval in enumerate(avals)]
     results = reader.inline(residuals.lightened(jaxpr), arguments)
@@ -54,13 +55,17 @@ def read(jaxpr: Jaxpr, algorithm: str = "direct") -> Graph:
 
 
 class _Reader(Builder):
-    def __init__(self, algorithm: str) -> None:
+    def __init__(self, liberties: Liberties, may_round: bool) -> None:
         super().__init__()
-        self.algorithm = algorithm
+        self.liberties, self._may_round = liberties, may_round
         self.effects: list[Node] = []
         self.blanks = itertools.count()
         self.iotas: dict[tuple[np.dtype, int], View] = {}
         self.origins: dict[Node, Quantized[Any]] = {}
+
+    @property
+    def allowed(self) -> Liberties:
+        return self.liberties if self._may_round else self.liberties.unrounded
 
     def inline(self, jaxpr: Jaxpr, arguments: Sequence[View]) -> list[View]:
         body, arrays = jaxprs.opened(jaxpr)
@@ -95,7 +100,7 @@ class _Reader(Builder):
         return self.typed(Captured(array), (), aval)
 
     def _opaque(self, equation: Equation, operands: Sequence[View]) -> list[View]:
-        parameters = marking.with_marked_bodies(equation.primitive, equation.params, self.algorithm)
+        parameters = marking.with_marked_bodies(equation.primitive, equation.params, self.allowed)
         op = Opaque(equation.replace(params=parameters))
         nodes = [views.dense(self, operand) for operand in operands]
         node = self.node(op, nodes + self.effects if equation.effects else nodes)
@@ -146,9 +151,9 @@ def _result(equation: Equation) -> Aval:
 
 
 def _call(reader: _Reader, equation: Equation, *operands: View) -> list[View]:
-    outer, reader.algorithm = reader.algorithm, fused.algorithm_in(equation.params, reader.algorithm)
+    outer, reader.liberties = reader.liberties, fused.liberties_in(equation.params, reader.liberties)
     results = reader.inline(jaxprs.callee(equation), operands)
-    reader.algorithm = outer
+    reader.liberties = outer
     return results
 
 
@@ -247,7 +252,7 @@ def _put(reader: _Reader, equation: Equation, *operands: View) -> Sequence[View]
     return None if any(equation.params["devices"]) else operands
 
 
-@_rule(*IDENTITIES)
+@_rule(*IDENTITIES, witness.name)
 def _identity(reader: _Reader, equation: Equation, x: View) -> list[View]:
     return [x]
 
@@ -428,7 +433,7 @@ def _as_passes(op: gains.Op, is_adjoint: bool) -> Jaxpr | None:
 def _pass(reader: _Reader, equation: Equation, *operands: View) -> list[View] | None:
     """Reads a pass as an anchor, a sum or maps. One that names a blueprint or another backend is opaque."""
     bound: Bound = equation.params["bound"]
-    bound = dataclasses.replace(bound, options=bound.options.allowing(reader.algorithm))
+    bound = dataclasses.replace(bound, options=bound.options.allowing(reader.allowed))
     options, problem = bound.options, bound.problem(jaxprs.avals(equation.invars))
     if options.backend not in (None, "cpu") or options.blueprint or dispatch.cpu_obstacle(problem):
         return None

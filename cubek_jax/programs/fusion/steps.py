@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from cubek_jax.primitives import fused
+from cubek_jax.primitives.liberties import Liberties
 from cubek_jax.programs.forwarding import Parameters
 from cubek_jax.programs.fusion import (
     absorbing,
@@ -29,16 +30,16 @@ def fusing(
     launch: fused.Launch, parameters: Parameters, turn: Turn = NO_TURN
 ) -> Callable[..., Sequence[jax.Array]]:
     """The function that runs the body of a marked `jit`, fused."""
-    return functools.partial(_fused, parameters["jaxpr"], fused.algorithm_in(parameters), launch, turn)
+    return functools.partial(_fused, parameters["jaxpr"], fused.liberties_in(parameters), launch, turn)
 
 
 @traces.own_settings()
 def _fused(
-    jaxpr: Jaxpr, algorithm: str, launch: fused.Launch, turn: Turn, *arguments: jax.Array
+    jaxpr: Jaxpr, liberties: Liberties, launch: fused.Launch, turn: Turn, *arguments: jax.Array
 ) -> Sequence[jax.Array]:
     # The program may have been traced, as a whole or in part, under another setting than the present one.
     with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)), traces.one_traceback():
-        absorbing.absorb(graph := widening.widened(reading.read(jaxpr, algorithm)))
+        absorbing.absorb(graph := widening.widened(reading.read(jaxpr, liberties)))
         if launch is not fused.describe:
             capturing.precompute(graph, capturing.evaluated)
         elif arguments:  # A program without any is shown as it runs, that one time.

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import jax
 from jax.extend import core
 
-from cubek_jax.primitives import fused
+from cubek_jax.primitives import fused, liberties
 from cubek_jax.programs import lax_rules, picking
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
@@ -58,7 +58,7 @@ def _inlined(jaxpr: Jaxpr, *arguments: jax.Array, opens_checkpoint: bool = False
         is_call = equation.primitive.name in (*jaxprs.CALLS, "remat2") and (
             opens_checkpoint or not is_checkpoint
         )
-        if is_call and is_plain and fused.algorithm_in(equation.params) == "direct":
+        if is_call and is_plain and fused.liberties_in(equation.params) == liberties.NONE:
             with traces.in_scope("/".join(jaxprs.scopes(equation))):
                 opens = opens_checkpoint and not is_checkpoint
                 results = _inlined(jaxprs.callee(equation), *operands, opens_checkpoint=opens)

@@ -107,7 +107,7 @@ def layout_of(problem: Product, device: Cpu) -> Layout[int] | None:
     sums_lines = matrix.axes[0] in axes.k
     kept = matrix.axes[sums_lines]
     rows = math.prod(axes.sizes[axis] for axis in axes.out.axes if axis != kept)
-    lanes, fields, sharing = device.lanes(F32), 32 // quantization.bits, _sharing(operand)
+    lanes, fields, sharing = device.lanes(F32), 32 // quantization.bits, operand.sharing
     width = lanes * fields
     if not (
         lines * columns == math.prod(operand.shape)
@@ -143,15 +143,6 @@ def layout_of(problem: Product, device: Cpu) -> Layout[int] | None:
     overhangs = not sums_lines and lines % FEWEST_LINES != 0, columns % width != 0
     sizes = lines, columns, block_lines, block_strips, blocks
     return Layout(*sizes, sums_lines, rows, lanes, fields, _power_of_two(sums_per_row), sharing, overhangs)
-
-
-def _sharing(operand: Quantized) -> tuple[int, int]:
-    counts, quantization = operand.scales.shape, operand.quantization
-    lines, columns = (
-        0 if counts[axis] == 1 else (axis == quantization.axis and quantization.block_size) or 1
-        for axis in (-2, -1)
-    )
-    return lines, columns
 
 
 def _are_aligned(sharing: tuple[int, int], fields: int, width: int) -> bool:

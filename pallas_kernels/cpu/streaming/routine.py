@@ -66,13 +66,12 @@ def _nearest_blueprint(layout: Layout[int]) -> Blueprint:
 
 
 def cost(problem: Product, plan: Plan, device: Cpu) -> float:
-    """The cycles of the reading or of the arithmetic, since prefetching hides the shorter."""
     assert plan.blueprint
     rows = plan.blueprint.partition.m
     vectors = problem.products / rows / device.lanes(F32)
     arithmetic = vectors * max(rows, (rows + _UNPACKING_INSTRUCTIONS) / 2) / device.multipliers
     reading = problems.nbytes(problem) / MEMORY_BYTES_PER_CYCLE
-    return speeds.parallel(max(arithmetic, reading), math.prod(plan.grid), device.cores)
+    return speeds.parallel(speeds.overlapping(arithmetic, reading), math.prod(plan.grid), device.cores)
 
 
 def launch(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher: Launcher) -> Results:

@@ -54,6 +54,12 @@ def own_settings() -> Iterator[None]:
         yield
 
 
+def is_derivative(equation: Equation | None = None) -> bool:
+    """Whether an equation was made while JAX differentiated, or by default whether it does so now."""
+    names = equation.source_info.name_stack if equation else source_info_util.current_name_stack()
+    return any(type(entry).__name__ == "Transform" and entry.name != "vmap" for entry in names.stack)
+
+
 def is_ref(aval: object) -> bool:
     return isinstance(aval, jax.ref.AbstractRef)
 

@@ -1,0 +1,185 @@
+"""Describes a product as rows of floats times codes of `[taps, depth, columns]`, and cuts it into blocks.
+
+An int32 sum spans one *group* along the depth, whose codes share a scale, as its activations do. If the
+weights' blocks lie across the columns instead, their scales are *folded* into the activations before those
+are rounded, once for each block of columns. A *piece* of the depth and a *strip* of the columns make a stage.
+"""
+
+import math
+from typing import NamedTuple
+
+from pallas_kernels.cpu import speeds
+from pallas_kernels.cpu.block_product import Partition
+from pallas_kernels.cpu.matmul.constraints import most_accumulators
+from pallas_kernels.planning import instructions
+from pallas_kernels.planning.device import Cpu
+from pallas_kernels.planning.instructions import Instruction
+from pallas_kernels.problems import Product, Quantized, dtypes
+from pallas_kernels.problems.geometry import MAX_AXIS, cdiv, round_up
+from pallas_kernels.problems.quantization import KINDS
+
+WORD = 4  # The bytes in a lane, which one instruction multiplies and adds up.
+_PIECE = 128  # A stage of so many terms stays in L1.
+# The most activations that share a scale. Language models have channels a thousand times the others, and each
+# costs its group their digits. Images have none such.
+_GROUP, _IMAGES_GROUP = 32, 128
+_FEWEST_IN_GROUP = 8  # With fewer, scaling the sums would take as long as multiplying floats.
+_STRIP_VECTORS = 4  # Interleaving four lines gives so many at once.
+_MOST_PARTITION_ROWS, _UNROLL = 8, 8  # Each row has its address in a register.
+_FEW_PARTITIONS = 6  # Under so many, it pays to even out their heights.
+_MOST_ROWS = 256  # In a block. Staging then takes under 2% of the time.
+_BLOCK_BYTES = 128 << 10  # Of codes, or of sums. This block and the next stay in L2.
+_SHORTEST_STRETCH = 1024  # Memory serves less of each line at well under its speed.
+
+
+class Layout(NamedTuple):
+    """What the kernels are compiled for.
+
+    Attributes:
+      sums_lines: whether the codes lie as `[depth, columns]`, and not as `[columns, depth]`.
+      folds: whether each term has a scale of its own, which the activations take.
+      block: the terms that share a scale, or if it folds the columns. With 0 they all do.
+      has_one_scale: whether all that lie side by side share theirs too.
+      is_ragged: whether the last piece or strip overhangs the codes.
+    """
+
+    partition: Partition
+    bits: int
+    sums_lines: bool
+    folds: bool
+    block: int
+    has_one_scale: bool
+    group: int
+    piece: int
+    strip: int
+    is_ragged: bool
+
+    @property
+    def instruction(self) -> Instruction:
+        assert self.partition.on_words
+        return self.partition.on_words
+
+    @property
+    def lanes(self) -> int:
+        return self.partition.lanes
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // self.bits
+
+    @property
+    def span(self) -> int:
+        """The terms of a stage, or if it folds the columns, that are sure to share their scales."""
+        return math.gcd(self.block, self.strip if self.folds else self.piece)
+
+    @property
+    def spans(self) -> int:
+        return (self.strip if self.folds else self.piece) // self.span
+
+
+class Blocks(NamedTuple):
+    """A problem's sizes, each with that of a block. `sources` are the rows of the activations."""
+
+    sources: int
+    taps: int
+    rows: tuple[int, int]
+    columns: tuple[int, int]
+    depth: tuple[int, int]
+
+    @property
+    def grid(self) -> tuple[int, int, int, int]:
+        return cdiv(*self.rows), cdiv(*self.columns), self.taps, cdiv(*self.depth)
+
+
+def sizes_of(problem: Product) -> tuple[int, int, int, int]:
+    """The rows, the taps, the depth and the columns."""
+    taps = math.prod(window.taps for window in problem.form.windows)
+    return math.prod(problem.y.shape[:-1]), taps, problem.x.shape[-1], problem.y.shape[-1]
+
+
+def layout_of(problem: Product, device: Cpu) -> Layout | None:
+    """Lays a problem out, or gives None if the kernels cannot run it."""
+    form, weights = problem.form, problem.w
+    if not (isinstance(weights, Quantized) and _is_covered(problem, weights)):
+        return None
+    quantization, lanes = weights.quantization, device.lanes(dtypes.FLOAT32)
+    if not (instruction := instructions.for_codes(device.dots, quantization.bits)):
+        return None
+    (rows, _, depth, columns), sums_lines = sizes_of(problem), not form.transpose_w
+    terms, outputs = list(weights.sharing)[form.order("w")]
+    folds = terms == 1
+    block, others = (outputs, terms) if folds else (terms, outputs)
+    # One vector of words is the least that is read along a line.
+    read = lanes * WORD * quantization.per_byte
+    strip = read if sums_lines else _STRIP_VECTORS * lanes
+    shortest = _GROUP if sums_lines else read
+    piece = max(min(_PIECE, 1 << (depth - 1).bit_length()), shortest)
+    longest = min(_IMAGES_GROUP if form.windows else _GROUP, instruction.longest_sum, piece)
+    group = longest if folds else math.gcd(block, longest)
+    if others > 1 or group < max(_FEWEST_IN_GROUP, WORD * quantization.per_byte * (not sums_lines)):
+        return None
+    if folds and block % lanes:
+        return None
+    vectors = math.gcd(device.registers // 8, block // lanes * folds)
+    partition = _partition(rows, vectors, instruction, group, device)
+    is_ragged = bool(depth % piece or columns % strip)
+    return Layout(
+        partition, quantization.bits, sums_lines, folds, block, not others, group, piece, strip, is_ragged
+    )
+
+
+def _is_covered(problem: Product, weights: Quantized) -> bool:
+    form, rank, counts = problem.form, problem.form.rank, weights.scales.shape
+    is_forward = problem.slot == "y" and form.groups == 1 and not form.transpose_x
+    has_one_matrix = (
+        math.prod(weights.shape[:-rank]) == 1 and problem.x.shape[:-rank] == problem.y.shape[:-rank]
+    )
+    are_integers = KINDS[weights.quantization.kind].mantissa is None
+    return (
+        form.activations == "int8"
+        and is_forward
+        and has_one_matrix
+        and are_integers
+        and not isinstance(problem.x, Quantized)
+        and dtypes.is_float(problem.x.dtype)
+        and problem.accumulator == dtypes.FLOAT32
+        and (counts[:-2] == weights.shape[:-2] or math.prod(counts[:-2]) == 1)
+        and (not problem.bias or problem.bias.size == problem.y.shape[-1])
+        and max(problem.array("x").size, problem.result.size) <= MAX_AXIS
+    )
+
+
+def _partition(rows: int, vectors: int, instruction: Instruction, group: int, device: Cpu) -> Partition:
+    """The register tile. Each instruction but the plain dot needs registers for its own steps."""
+    most = most_accumulators(device) * (3 if instruction.slots == 1 else 2) // 3
+    tallest = min(most // vectors, _MOST_PARTITION_ROWS)
+    height = cdiv(rows, cdiv(rows, tallest)) if rows < _FEW_PARTITIONS * tallest else tallest
+    unroll = min(group // WORD, _UNROLL)
+    return Partition(
+        height, vectors, device.lanes(dtypes.INT32), dtypes.INT32, 1, unroll, on_words=instruction
+    )
+
+
+def blocks_of(problem: Product, layout: Layout, device: Cpu) -> Blocks:
+    rows, taps, depth, columns = sizes_of(problem)
+    cores, height = speeds.workers(problem, device), layout.partition.rows
+    strips, downs = cdiv(columns, layout.strip), cdiv(rows, _MOST_ROWS)
+    if downs > 1 or strips < cores:
+        downs = min(round_up(downs, cores), cdiv(rows, height))
+    block_rows = round_up(cdiv(rows, downs), height)
+    most = max(_BLOCK_BYTES // (block_rows * layout.strip * dtypes.FLOAT32.itemsize), 1)
+    strip_bytes = layout.strip // layout.per_byte
+    most = min(most, cdiv(_SHORTEST_STRETCH, strip_bytes)) if layout.sums_lines else 1
+    across = cdiv(strips, most)
+    # Equal blocks balance the cores.
+    counts = (count for count in range(across, across + 2 * cores) if count * downs % cores == 0)
+    block_strips = min(
+        (cdiv(strips, count) for count in counts),
+        key=lambda size: (cdiv(cdiv(strips, size) * downs, cores) * size, -size),
+    )
+    pieces = max(_BLOCK_BYTES // (block_strips * strip_bytes * layout.piece), 1)
+    block_depth = round_up(cdiv(depth, cdiv(depth, pieces * layout.piece)), layout.piece)
+    sources = problem.array("x").size // depth
+    return Blocks(
+        sources, taps, (rows, block_rows), (columns, block_strips * layout.strip), (depth, block_depth)
+    )

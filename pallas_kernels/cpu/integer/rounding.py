@@ -1,0 +1,108 @@
+"""Rounds activations to bytes, a piece of a row at a time.
+
+A rounded piece is int32s: its words of four bytes, then each group's scale as the bits of an f32, and then
+what each group's sum must start from to undo the offset of the codes.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.cpu.blocks import Coordinates
+from pallas_kernels.cpu.integer.layout import WORD, Layout
+from pallas_kernels.language import loops
+from pallas_kernels.language.indices import Index, Ref, Refs, extent, indexer, int32, span, steps
+
+_LARGEST = 127  # -128 is left out, since some instructions negate these bytes.
+# The least magnitude that a group is scaled for. Its scale is then no subnormal, which would be flushed.
+_LEAST = np.float32(2.0**-119)
+# Added to a small number, it leaves the nearest integer in the lowest bits.
+_ROUNDER = np.float32(1.5 * 2**23)
+
+
+class Rounding(NamedTuple):
+    """How pieces are rounded. So many terms in a row go to as many different words, as codes in a byte do."""
+
+    piece: int
+    group: int
+    interleaved: int
+    offset: int
+
+    @staticmethod
+    def of(layout: Layout) -> "Rounding":
+        interleaved = 1 if layout.sums_lines else layout.per_byte
+        return Rounding(layout.piece, layout.group, interleaved, layout.instruction.offset(layout.bits))
+
+    @property
+    def scales(self) -> int:
+        """Where the scales start."""
+        return self.piece // WORD
+
+    @property
+    def starts(self) -> int:
+        return self.scales + self.piece // self.group
+
+    @property
+    def length(self) -> int:
+        return self.starts + self.piece // self.group
+
+    def store(self, values: jax.Array, ref: Ref, *place: Index) -> None:
+        """Rounds a piece of f32s into `ref[*place]`."""
+        groups = values.reshape(-1, self.group)
+        # As integers, magnitudes are in order and a NaN is the largest. It, or an infinity, gets the scale.
+        magnitudes = (_bits(groups) & np.int32(2**31 - 1)).max(1)
+        largest = lax.bitcast_convert_type(jnp.maximum(magnitudes, _LEAST.view(np.int32)), np.float32)
+        factors = lax.broadcast_in_dim(_LARGEST / largest, groups.shape, [0])
+        integers = _bits(groups * factors + _ROUNDER)
+        ordered = integers.astype(np.int8).reshape(-1, WORD, self.interleaved).mT
+        totals = integers.sum(1, dtype=np.int32) - (_ROUNDER.view(np.int32) * np.int64(self.group)).astype(
+            np.int32
+        )
+        ref[indexer(*place, span(0, self.scales))] = _bits(ordered.reshape(-1, WORD))
+        ref[indexer(*place, span(self.scales, len(groups)))] = _bits(largest * np.float32(1 / _LARGEST))
+        ref[indexer(*place, span(self.starts, len(groups)))] = totals * np.int32(-self.offset)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, np.int32)
+
+
+def existing(values: jax.Array, count: Index) -> jax.Array:
+    """Clears all but the first so many, since what lies past an array's end may be a NaN."""
+    return jnp.where(lax.iota(np.int32, len(values)) < int32(count), values, 0)
+
+
+class Sizes(NamedTuple):
+    """The activations' rows and depth, and the rows in a block. Padding reads one more row, of zeros."""
+
+    rows: Index
+    depth: Index
+    block: Index
+    is_ragged: bool
+    has_zeros: bool
+
+
+def kernel(
+    rounding: Rounding | int, sizes: Sizes, coordinates: Coordinates, inputs: Refs, outputs: Refs, _: Refs
+) -> None:
+    """Writes `[pieces, rows, ·]`. Given just a piece's length, it leaves them f32s, to be folded."""
+    first, result = coordinates["block"] * sizes.block, outputs["pieces"]
+    length = rounding if isinstance(rounding, int) else rounding.piece
+    rows, pieces = extent(sizes.rows, first, sizes.block), steps(sizes.depth, length)
+
+    def write(row: Index, piece: Index) -> None:
+        values = inputs["x"][indexer(row, span(piece * length, length))].astype(np.float32)
+        values = existing(values, sizes.depth - piece * length) if sizes.is_ragged else values
+        if isinstance(rounding, int):
+            result[indexer(piece, row)] = values
+        else:
+            rounding.store(values, result, piece, row)
+
+    def clear(piece: Index) -> None:
+        result[indexer(piece, rows)] = jnp.zeros(result.shape[-1], result.dtype)
+
+    loops.each(rows, lambda row: loops.each(pieces, lambda piece: write(row, piece)))
+    loops.when(sizes.has_zeros and rows < sizes.block, lambda: loops.each(pieces, clear))
