@@ -11,12 +11,13 @@ for each block of the result, in parallel:
           add that, times both scales, to the sums
   put the sums in order, and write them
 
-The codes are read once for each block of rows, and a few rows are one block.
+The codes are read once for each block of rows. A few rows take `[depth, columns]` straight from the
+interleaving, and `[columns, depth]` as `along_lines.py` does.
 """
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -28,9 +29,9 @@ from pallas_kernels import native
 from pallas_kernels.cpu import block_product
 from pallas_kernels.cpu.block_product import Factor, Plain
 from pallas_kernels.cpu.blocks import Coordinates
-from pallas_kernels.cpu.integer import staging
+from pallas_kernels.cpu.integer import along_lines, staging
 from pallas_kernels.cpu.integer.layout import WORD, Layout
-from pallas_kernels.cpu.integer.rounding import Rounding, existing
+from pallas_kernels.cpu.integer.rounding import LIFT, Rounding, existing
 from pallas_kernels.cpu.integer.staging import Corner, Stager
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import (
@@ -45,10 +46,7 @@ from pallas_kernels.language.indices import (
     span,
     steps,
 )
-from pallas_kernels.problems import Quantized, dtypes
-
-# Folded activations are so many times too large, so that none is flushed where its product would not be.
-_LIFT = np.float32(2**7)
+from pallas_kernels.problems import dtypes
 
 
 class Axis(NamedTuple):
@@ -61,7 +59,8 @@ class Schedule(NamedTuple):
 
     Attributes:
       last_tap, last_step: those of the grid's two sequential axes.
-      staging_lines, panel_lines: the cache lines to prefetch in each step of staging, and before each panel.
+      reading_lines, panel_lines: the cache lines to prefetch as codes are read, and before each panel.
+      ahead: where the lanes run along the depth, the lines between one that is read and one prefetched.
     """
 
     rows: Axis
@@ -69,8 +68,9 @@ class Schedule(NamedTuple):
     depth: Axis
     last_tap: Index
     last_step: Index
-    staging_lines: Index
+    reading_lines: Index
     panel_lines: Index
+    ahead: Index
 
 
 def kernel(
@@ -100,7 +100,20 @@ def kernel(
         stager = Stager(
             layout, inputs["interior"], next(corners), next(corners), minimum(depth - inside[0], layout.piece)
         )
-        _Stage(layout, schedule, stager, inputs, scratch, strip).run(starts[0], rows, columns - inside[1])
+        stage = _Stage(
+            layout, schedule, stager, inputs, scratch, strip, minimum(columns - inside[1], layout.strip)
+        )
+        stage.run(rows, sources)
+
+    def sources(first: Index) -> list[Index]:
+        """The rows of the activations that a partition reads. Past the last, it repeats that."""
+        own = [
+            first + i if layout.streams else minimum(first + i, rows - 1)
+            for i in range(layout.partition.rows)
+        ]
+        return [
+            Traced(inputs["sources"][indexer(row)]) if "sources" in inputs else starts[0] + row for row in own
+        ]
 
     def write(row: Index, strip: Index) -> None:
         here = span(strip * layout.strip, layout.strip)
@@ -114,11 +127,18 @@ def kernel(
     loops.when(
         is_first, lambda: loops.each(strips, lambda strip: loops.each(lines, functools.partial(clear, strip)))
     )
-    upcoming = [ref[indexer(0, 0)] for ref in jax.tree.leaves(inputs["upcoming_weights"])]
-    count = Traced(native.queue(int32(strips), *upcoming, is_next=True))
-    loops.each(
-        count, lambda strip: loops.each(steps(depth, layout.piece), functools.partial(multiply, strip))
-    )
+    if layout.sums_lanes:
+        own = along_lines.Program(
+            layout, inputs, scratch, starts[1], columns, depth, sources(0), schedule.ahead
+        )
+        loops.each(strips, own.add_strip)
+    else:
+        upcoming = [ref[indexer(0, 0)] for ref in jax.tree.leaves(inputs["upcoming_weights"])]
+        count, pieces = (
+            Traced(native.queue(int32(strips), *upcoming, is_next=True)),
+            steps(depth, layout.piece),
+        )
+        loops.each(count, lambda strip: loops.each(pieces, functools.partial(multiply, strip)))
     loops.when(
         is_last, lambda: loops.each(rows, lambda row: loops.each(strips, functools.partial(write, row)))
     )
@@ -134,45 +154,37 @@ class _Stage:
     inputs: Refs
     scratch: Refs
     strip: Index
+    columns: Index
 
-    def run(self, first_row: Index, rows: Index, columns: Index) -> None:
-        """Multiplies the block's rows. So many `columns` are left in it, from this strip on."""
-        layout, height = self.layout, self.layout.partition.rows
-        if layout.is_ragged:
-            is_inside = (self.stager.terms == layout.piece) & (columns >= layout.strip)
-            lax.cond(
-                is_inside, lambda: self._fill(self.inputs["interior"]), lambda: self._fill(self.inputs["w"])
-            )
+    def run(self, rows: Index, sources: Callable[[Index], Sequence[Index]]) -> None:
+        layout = self.layout
+
+        def read(name: str) -> None:
+            own = dataclasses.replace(self, stager=self.stager._replace(weights=self.inputs[name]))
+            own.stager.scales(self.scratch["scales"])
+            if layout.streams:
+                own._multiply(0, sources(0))
+            else:
+                own.stager.codes(self.scratch["codes"], self._prefetch)
+
+        if any(layout.is_ragged):
+            is_inside = (self.stager.terms == layout.piece) & (self.columns == layout.strip)
+            lax.cond(is_inside, lambda: read("interior"), lambda: read("w"))
         else:
-            self._fill(self.inputs["interior"])
+            read("interior")
+        if not layout.streams:
+            loops.strided(rows, layout.partition.rows, lambda row, _: self._multiply(row, sources(row)), None)
 
-        def source(row: Index) -> Index:
-            """Past the last row, a partition repeats it."""
-            row = minimum(row, rows - 1)
-            return (
-                Traced(self.inputs["sources"][indexer(row)]) if "sources" in self.inputs else first_row + row
-            )
+    def _prefetch(self, anchor: jax.Array) -> jax.Array:
+        return native.prefetch_queued(anchor, int32(self.schedule.reading_lines))
 
-        def partition(row: Index, _: None) -> None:
-            self._multiply(row, [source(row + i) for i in range(height)], minimum(columns, layout.strip))
-
-        loops.strided(rows, height, partition, None)
-
-    def _fill(self, weights: Quantized[Ref]) -> None:
-        stager = self.stager._replace(weights=weights)
-        stager.codes(
-            self.scratch["codes"],
-            lambda anchor: native.prefetch_queued(anchor, int32(self.schedule.staging_lines)),
-        )
-        stager.scales(self.scratch["scales"])
-
-    def _multiply(self, row: Index, sources: Sequence[Index], columns: Index) -> None:
+    def _multiply(self, row: Index, sources: Sequence[Index]) -> None:
         layout, pieces, width = self.layout, self.inputs["pieces"], self.layout.partition.row_length
-        piece = self.stager.depth.whole // layout.piece
+        piece, columns = self.stager.depth.whole // layout.piece, self.columns
 
         def fold(number: Index) -> None:
-            scales = self.scratch["scales"][indexer(number)] * _LIFT
-            scales = existing(scales, self.stager.terms) if layout.is_ragged else scales
+            scales = self.scratch["scales"][indexer(number)] * LIFT
+            scales = existing(scales, self.stager.terms) if layout.is_ragged[0] else scales
 
             def round_row(i: Index) -> None:
                 values = pieces[indexer(piece, Traced(self.scratch["sources"][indexer(i)]))] * scales
@@ -198,10 +210,10 @@ class _Stage:
 
     def _panel(self, rounded: Ref, places: Sequence[tuple[Index, Index]], row: Index, column: Index) -> None:
         layout, partition, rounding = self.layout, self.layout.partition, Rounding.of(self.layout)
-        lanes, words, instruction = layout.lanes, layout.group // WORD, layout.instruction
+        lanes, words, instruction = partition.lanes, layout.group // WORD, layout.instruction
         lhs = Factor(Plain(rounded), (0, 0, 0), (0, 0, 1), None, (0, 0, 0), {}, (), dtypes.INT32)
         rhs = Factor(
-            Plain(self.scratch["codes"]),
+            self.stager if layout.streams else Plain(self.scratch["codes"]),
             (0, column),
             (1, 0),
             (0, lanes),
@@ -211,6 +223,8 @@ class _Stage:
             dtypes.INT32,
         )
 
+        prefetch = (lambda _, anchor: self._prefetch(anchor)) if layout.streams else None
+
         def add_group(group: Index) -> None:
             def entry(place: tuple[Index, Index], first: int) -> jax.Array:
                 return jnp.broadcast_to(rounded[indexer(*place, first + group)], lanes)
@@ -219,10 +233,12 @@ class _Stage:
             is_whole = instruction.sums == "int32"
             tiles = [[start] * partition.columns for start in starts] if is_whole else partition.zeros()
             rows, first = [(*place, 0) for place in places], group * words
-            tiles = block_product.along(partition, tiles, lhs, rhs, rows, words, (0, 0, first), (first, 0))
+            tiles = block_product.along(
+                partition, tiles, lhs, rhs, rows, words, (0, 0, first), (first, 0), prefetch
+            )
             vectors = [span(column + j * lanes, lanes) for j in range(partition.columns)]
             scales = [
-                1 / _LIFT
+                1 / LIFT
                 if layout.folds
                 else self.scratch["scales"][indexer(group * layout.group // layout.span, own)]
                 for own in vectors

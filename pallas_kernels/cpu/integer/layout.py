@@ -3,6 +3,7 @@
 An int32 sum spans one *group* along the depth, whose codes share a scale, as its activations do. If the
 weights' blocks lie across the columns instead, their scales are *folded* into the activations before those
 are rounded, once for each block of columns. A *piece* of the depth and a *strip* of the columns make a stage.
+A few rows need no stage: they *stream* the codes through registers.
 """
 
 import math
@@ -26,9 +27,12 @@ _GROUP, _IMAGES_GROUP = 32, 128
 _FEWEST_IN_GROUP = 8  # With fewer, scaling the sums would take as long as multiplying floats.
 _STRIP_VECTORS = 4  # Interleaving four lines gives so many at once.
 _MOST_PARTITION_ROWS, _UNROLL = 8, 8  # Each row has its address in a register.
+_STREAMED_LINES = 4  # Of `[columns, depth]`. They share each load of the activations.
+_STREAMED_WORDS = 2  # Of `[depth, columns]`, between two prefetches.
 _FEW_PARTITIONS = 6  # Under so many, it pays to even out their heights.
 _MOST_ROWS = 256  # In a block. Staging then takes under 2% of the time.
 _BLOCK_BYTES = 128 << 10  # Of codes, or of sums. This block and the next stay in L2.
+_STREAMED_BYTES = 32 << 10
 _SHORTEST_STRETCH = 1024  # Memory serves less of each line at well under its speed.
 
 
@@ -40,19 +44,21 @@ class Layout(NamedTuple):
       folds: whether each term has a scale of its own, which the activations take.
       block: the terms that share a scale, or if it folds the columns. With 0 they all do.
       has_one_scale: whether all that lie side by side share theirs too.
-      is_ragged: whether the last piece or strip overhangs the codes.
+      is_ragged: whether the last piece, and whether the last strip, overhangs the codes.
     """
 
     partition: Partition
+    lanes: int
     bits: int
     sums_lines: bool
+    streams: bool
     folds: bool
     block: int
     has_one_scale: bool
     group: int
     piece: int
     strip: int
-    is_ragged: bool
+    is_ragged: tuple[bool, bool]
 
     @property
     def instruction(self) -> Instruction:
@@ -60,8 +66,9 @@ class Layout(NamedTuple):
         return self.partition.on_words
 
     @property
-    def lanes(self) -> int:
-        return self.partition.lanes
+    def sums_lanes(self) -> bool:
+        """Whether the lanes run along the depth. A piece is then one vector of words."""
+        return self.streams and not self.sums_lines
 
     @property
     def per_byte(self) -> int:
@@ -109,22 +116,44 @@ def layout_of(problem: Product, device: Cpu) -> Layout | None:
     terms, outputs = list(weights.sharing)[form.order("w")]
     folds = terms == 1
     block, others = (outputs, terms) if folds else (terms, outputs)
-    # One vector of words is the least that is read along a line.
-    read = lanes * WORD * quantization.per_byte
-    strip = read if sums_lines else _STRIP_VECTORS * lanes
-    shortest = _GROUP if sums_lines else read
-    piece = max(min(_PIECE, 1 << (depth - 1).bit_length()), shortest)
+    per_byte, sums = quantization.per_byte, _most_sums(instruction, device)
+    read = lanes * WORD * per_byte  # The codes in a vector of words.
+    if sums_lines:
+        streams = rows * WORD * per_byte <= sums and not folds
+        strip, piece = read, max(min(_PIECE, 1 << (depth - 1).bit_length()), _GROUP, lanes * WORD)
+    else:
+        streams = rows * _STREAMED_LINES <= sums and (folds or block % read == 0 or read % block == 0)
+        strip = math.gcd(block * folds, _PIECE if folds else lanes) if streams else _STRIP_VECTORS * lanes
+        piece = read if streams else max(min(_PIECE, 1 << (depth - 1).bit_length()), read)
     longest = min(_IMAGES_GROUP if form.windows else _GROUP, instruction.longest_sum, piece)
     group = longest if folds else math.gcd(block, longest)
-    if others > 1 or group < max(_FEWEST_IN_GROUP, WORD * quantization.per_byte * (not sums_lines)):
+    if (
+        others > 1
+        or group < max(_FEWEST_IN_GROUP, WORD * per_byte * (not sums_lines))
+        or (folds and block % lanes)
+    ):
         return None
-    if folds and block % lanes:
-        return None
-    vectors = math.gcd(device.registers // 8, block // lanes * folds)
-    partition = _partition(rows, vectors, instruction, group, device)
-    is_ragged = bool(depth % piece or columns % strip)
+    if streams:
+        shape = (rows, 1, strip) if sums_lines else (rows, _STREAMED_LINES, lanes)
+    else:
+        vectors = math.gcd(device.registers // 8, block // lanes * folds)
+        shape = _height(rows, min(sums // vectors, _MOST_PARTITION_ROWS)), vectors, lanes
+    unroll = min(group // WORD, _STREAMED_WORDS if streams else _UNROLL)
+    partition = Partition(*shape, dtypes.INT32, 1, unroll, on_words=instruction)
+    is_ragged = depth % piece != 0, columns % strip != 0
     return Layout(
-        partition, quantization.bits, sums_lines, folds, block, not others, group, piece, strip, is_ragged
+        partition,
+        lanes,
+        quantization.bits,
+        sums_lines,
+        streams,
+        folds,
+        block,
+        not others,
+        group,
+        piece,
+        strip,
+        is_ragged,
     )
 
 
@@ -149,27 +178,33 @@ def _is_covered(problem: Product, weights: Quantized) -> bool:
     )
 
 
-def _partition(rows: int, vectors: int, instruction: Instruction, group: int, device: Cpu) -> Partition:
-    """The register tile. Each instruction but the plain dot needs registers for its own steps."""
-    most = most_accumulators(device) * (3 if instruction.slots == 1 else 2) // 3
-    tallest = min(most // vectors, _MOST_PARTITION_ROWS)
-    height = cdiv(rows, cdiv(rows, tallest)) if rows < _FEW_PARTITIONS * tallest else tallest
-    unroll = min(group // WORD, _UNROLL)
-    return Partition(
-        height, vectors, device.lanes(dtypes.INT32), dtypes.INT32, 1, unroll, on_words=instruction
-    )
+def _most_sums(instruction: Instruction, device: Cpu) -> int:
+    """The vectors of sums in registers. Each instruction but the plain dot needs some for its own steps."""
+    return most_accumulators(device) * (3 if instruction.slots == 1 else 2) // 3
+
+
+def _height(rows: int, tallest: int) -> int:
+    return cdiv(rows, cdiv(rows, tallest)) if rows < _FEW_PARTITIONS * tallest else tallest
 
 
 def blocks_of(problem: Product, layout: Layout, device: Cpu) -> Blocks:
     rows, taps, depth, columns = sizes_of(problem)
     cores, height = speeds.workers(problem, device), layout.partition.rows
     strips, downs = cdiv(columns, layout.strip), cdiv(rows, _MOST_ROWS)
-    if downs > 1 or strips < cores:
+    if not layout.streams and (downs > 1 or strips < cores):
         downs = min(round_up(downs, cores), cdiv(rows, height))
     block_rows = round_up(cdiv(rows, downs), height)
     most = max(_BLOCK_BYTES // (block_rows * layout.strip * dtypes.FLOAT32.itemsize), 1)
     strip_bytes = layout.strip // layout.per_byte
-    most = min(most, cdiv(_SHORTEST_STRETCH, strip_bytes)) if layout.sums_lines else 1
+    nbytes = _STREAMED_BYTES if layout.streams else _BLOCK_BYTES
+    most = min(
+        most,
+        cdiv(_SHORTEST_STRETCH, strip_bytes)
+        if layout.sums_lines
+        else cdiv(nbytes, strip_bytes * depth)
+        if layout.streams
+        else 1,
+    )
     across = cdiv(strips, most)
     # Equal blocks balance the cores.
     counts = (count for count in range(across, across + 2 * cores) if count * downs % cores == 0)
@@ -177,7 +212,7 @@ def blocks_of(problem: Product, layout: Layout, device: Cpu) -> Blocks:
         (cdiv(strips, count) for count in counts),
         key=lambda size: (cdiv(cdiv(strips, size) * downs, cores) * size, -size),
     )
-    pieces = max(_BLOCK_BYTES // (block_strips * strip_bytes * layout.piece), 1)
+    pieces = depth if layout.sums_lanes else max(nbytes // (block_strips * strip_bytes * layout.piece), 1)
     block_depth = round_up(cdiv(depth, cdiv(depth, pieces * layout.piece)), layout.piece)
     sources = problem.array("x").size // depth
     return Blocks(

@@ -1,7 +1,7 @@
 """Rounds activations to bytes, a piece of a row at a time.
 
-A rounded piece is int32s: its words of four bytes, then each group's scale as the bits of an f32, and then
-what each group's sum must start from to undo the offset of the codes.
+A rounded piece is int32s: its words of four bytes, then the scale of each sum as the bits of an f32, and then
+what each sum must start from to undo the offset of the codes. A sum is a group's, or `by_lanes` a lane's.
 """
 
 from typing import NamedTuple
@@ -11,30 +11,41 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from pallas_kernels import native
 from pallas_kernels.cpu.blocks import Coordinates
 from pallas_kernels.cpu.integer.layout import WORD, Layout
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Ref, Refs, extent, indexer, int32, span, steps
+from pallas_kernels.planning.instructions import Instruction
 
 _LARGEST = 127  # -128 is left out, since some instructions negate these bytes.
 # The least magnitude that a group is scaled for. Its scale is then no subnormal, which would be flushed.
 _LEAST = np.float32(2.0**-119)
 # Added to a small number, it leaves the nearest integer in the lowest bits.
 _ROUNDER = np.float32(1.5 * 2**23)
+# Folded activations are so many times too large, so that none is flushed where its product would not be.
+LIFT = np.float32(2**7)
 
 
 class Rounding(NamedTuple):
-    """How pieces are rounded. So many terms in a row go to as many different words, as codes in a byte do."""
+    """How pieces are rounded. So many terms in a row go to different words as there are codes in a byte."""
 
+    instruction: Instruction
     piece: int
     group: int
-    interleaved: int
+    per_byte: int
     offset: int
+    by_lanes: bool
 
     @staticmethod
     def of(layout: Layout) -> "Rounding":
-        interleaved = 1 if layout.sums_lines else layout.per_byte
-        return Rounding(layout.piece, layout.group, interleaved, layout.instruction.offset(layout.bits))
+        per_byte, offset = 1 if layout.sums_lines else layout.per_byte, layout.instruction.offset(layout.bits)
+        return Rounding(layout.instruction, layout.piece, layout.group, per_byte, offset, layout.sums_lanes)
+
+    @property
+    def sums(self) -> int:
+        """The int32 sums that a piece makes with a column."""
+        return self.piece // (WORD * self.per_byte if self.by_lanes else self.group)
 
     @property
     def scales(self) -> int:
@@ -43,11 +54,11 @@ class Rounding(NamedTuple):
 
     @property
     def starts(self) -> int:
-        return self.scales + self.piece // self.group
+        return self.scales + self.sums
 
     @property
     def length(self) -> int:
-        return self.starts + self.piece // self.group
+        return self.starts + self.sums
 
     def store(self, values: jax.Array, ref: Ref, *place: Index) -> None:
         """Rounds a piece of f32s into `ref[*place]`."""
@@ -56,14 +67,30 @@ class Rounding(NamedTuple):
         magnitudes = (_bits(groups) & np.int32(2**31 - 1)).max(1)
         largest = lax.bitcast_convert_type(jnp.maximum(magnitudes, _LEAST.view(np.int32)), np.float32)
         factors = lax.broadcast_in_dim(_LARGEST / largest, groups.shape, [0])
-        integers = _bits(groups * factors + _ROUNDER)
-        ordered = integers.astype(np.int8).reshape(-1, WORD, self.interleaved).mT
-        totals = integers.sum(1, dtype=np.int32) - (_ROUNDER.view(np.int32) * np.int64(self.group)).astype(
-            np.int32
+        rounded = _bits(groups * factors + _ROUNDER).astype(np.int8).reshape(-1, WORD, self.per_byte)
+        words = _bits(rounded.transpose((2, 0, 1) if self.by_lanes else (0, 2, 1)).reshape(-1, WORD))
+        totals = self._offset_times(words).reshape((-1, self.sums) if self.by_lanes else (self.sums, -1))
+        scales = lax.broadcast_in_dim(
+            largest * np.float32(1 / _LARGEST), (len(groups), self.sums // len(groups)), [0]
         )
-        ref[indexer(*place, span(0, self.scales))] = _bits(ordered.reshape(-1, WORD))
-        ref[indexer(*place, span(self.scales, len(groups)))] = _bits(largest * np.float32(1 / _LARGEST))
-        ref[indexer(*place, span(self.starts, len(groups)))] = totals * np.int32(-self.offset)
+        ref[indexer(*place, span(0, self.scales))] = words
+        ref[indexer(*place, span(self.scales, self.sums))] = _bits(scales.ravel())
+        ref[indexer(*place, span(self.starts, self.sums))] = -totals.sum(
+            int(not self.by_lanes), dtype=np.int32
+        )
+
+    def _offset_times(self, words: jax.Array) -> jax.Array:
+        """The sum of each word's bytes, times the offset."""
+        zeros, offsets = jnp.zeros_like(words), jnp.full_like(words, in_each_byte(self.offset))
+        return (
+            native.byte_sums(self.instruction, native.add_bytes(self.instruction, zeros, offsets, words))
+            if self.offset
+            else zeros
+        )
+
+
+def in_each_byte(number: int) -> np.int32:
+    return np.full(WORD, number, np.uint8).view(np.int32)[0]
 
 
 def _bits(x: jax.Array) -> jax.Array:

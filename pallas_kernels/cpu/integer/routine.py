@@ -33,6 +33,7 @@ F32, I32 = dtypes.FLOAT32, dtypes.INT32
 # In cycles, on a core with two multipliers: to stage a vector of words, to scale a vector of sums, and to
 # round a vector of activations.
 _STAGING, _SCALING, _ROUNDING = 1.5, 1.2, 4.0
+_AHEAD = 8 << 10  # In bytes: more than memory delivers while it finds one line.
 
 
 def accepts(problem: Product, blueprint: Blueprint | None, device: Cpu) -> bool:
@@ -205,28 +206,35 @@ def _rounding_call(problem: Product, layout: Layout, blocks: Blocks, device: Cpu
 
 
 def _scratch(layout: Layout, blocks: Blocks) -> dict[str, Blocked]:
-    sums = Dynamic(blocks.columns[1] // layout.strip), Dynamic(blocks.rows[1]), layout.strip
-    arrays = {
-        "codes": Blocked.whole((layout.piece // WORD, layout.strip), I32),
-        "scales": Blocked.whole((layout.spans, layout.piece if layout.folds else layout.strip), F32),
-        "sums": Blocked.whole(sums, F32),
-    }
+    sums = (
+        Dynamic(blocks.columns[1] // layout.strip),
+        layout.partition.rows if layout.streams else Dynamic(blocks.rows[1]),
+        layout.strip,
+    )
+    arrays, height = {"sums": Blocked.whole(sums, F32)}, layout.partition.rows
+    if layout.sums_lanes:
+        arrays["lanes"] = Blocked.whole((height, layout.lanes, layout.lanes), F32)
+    else:
+        arrays["scales"] = Blocked.whole((layout.spans, layout.piece if layout.folds else layout.strip), F32)
+    if not layout.streams:
+        arrays["codes"] = Blocked.whole((layout.piece // WORD, layout.strip), I32)
     if layout.folds:
-        arrays["folded"] = Blocked.whole((1, layout.partition.rows, Rounding.of(layout).length), I32)
-        arrays["sources"] = Blocked.whole((layout.partition.rows,), I32)
+        pieces = Dynamic(cdiv(blocks.depth[0], layout.piece)) if layout.streams else 1
+        arrays["folded"] = Blocked.whole((pieces, height, Rounding.of(layout).length), I32)
+        arrays["sources"] = Blocked.whole((height,), I32)
     return arrays
 
 
 def _call(name: str, problem: Product, layout: Layout, blocks: Blocks) -> Call:
     rows, columns, depth = (Axis(*map(Dynamic, pair)) for pair in (blocks.rows, blocks.columns, blocks.depth))
-    by_rows, is_ragged = Span.tiled(*rows, "rows"), blocks.columns[0] % layout.strip != 0
+    by_rows, is_ragged = Span.tiled(*rows, "rows"), layout.is_ragged[1]
     by_columns, pieces = Span.tiled(*columns, "columns", is_ragged), _pieces(problem, layout, blocks)
     inputs: dict[str, Blocked | Quantized[Blocked]] = {
         "pieces": Blocked.whole((*map(Dynamic, pieces.shape[:2]), pieces.shape[2]), pieces.dtype),
         "interior": _weights(problem, layout, blocks, overhangs=False),
         "upcoming_weights": _weights(problem, layout, blocks, overhangs=False, blocks_scales=True),
     }
-    if layout.is_ragged:
+    if any(layout.is_ragged):
         inputs["w"] = _weights(problem, layout, blocks, overhangs=True)
     if _has_windows(problem):
         inputs["sources"] = Blocked((Span.tiled(Dynamic(blocks.taps), None, "tap"), by_rows), I32)
@@ -280,15 +288,22 @@ def _weights(
     return sources.quantized(weights, codes, blocked(weights.scales, weights.sharing, not blocks_scales))
 
 
-def _prefetches(problem: Product, layout: Layout, blocks: Blocks) -> tuple[int, int]:
-    """The cache lines for each step of staging, and for each panel. Under few rows staging takes longer."""
-    weights, share = problem.w, layout.piece * layout.strip / math.prod(problem.w.shape)
+def _prefetches(problem: Product, layout: Layout, blocks: Blocks) -> tuple[int, int, int]:
+    """The last three sizes of a `Schedule`. The fewer the rows, the more of the time goes to reading."""
+    weights, partition, codes = problem.w, layout.partition, layout.piece * layout.strip
     assert isinstance(weights, Quantized)
-    lines = math.ceil((weights.codes.nbytes + 2 * weights.scales.nbytes) * share / CACHE_LINE)
-    read = layout.lanes * WORD * (WORD if layout.sums_lines else layout.lanes) * layout.per_byte
-    staging, panels = (
-        layout.piece * layout.strip // read,
-        blocks.rows[1] // layout.partition.rows * layout.strip // layout.partition.row_length,
+    # Short stretches of scales take up whole lines.
+    nbytes = (weights.codes.nbytes + 2 * weights.scales.nbytes) * codes / math.prod(weights.shape)
+    lines, ahead = (
+        math.ceil(nbytes / CACHE_LINE),
+        round_up(cdiv(_AHEAD, weights.codes.shape[-1]), partition.columns),
     )
-    in_staging = lines // (1 + blocks.rows[1]) // staging if blocks.rows[1] > 1 else lines // staging
-    return in_staging, cdiv(lines - in_staging * staging, panels)
+    vectors = WORD * (partition.unroll if layout.streams else 1) if layout.sums_lines else layout.lanes
+    reads = max(codes // (vectors * layout.lanes * WORD * layout.per_byte), 1)
+    if layout.streams:
+        return cdiv(lines, reads), 0, ahead
+    reading, panels = (
+        lines // (1 + blocks.rows[1] // 4) // reads,
+        blocks.rows[1] * layout.strip // (partition.rows * partition.row_length),
+    )
+    return reading, cdiv(lines - reading * reads, panels), ahead

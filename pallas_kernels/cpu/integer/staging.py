@@ -4,7 +4,7 @@ From `[columns, depth]` that is a transpose of words. From `[depth, columns]` it
 leaves the columns in another order. That costs next to nothing, since only the scales and the sums follow it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -13,7 +13,9 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import native
+from pallas_kernels.cpu.block_product import Place
 from pallas_kernels.cpu.integer.layout import WORD, Layout
+from pallas_kernels.cpu.integer.rounding import in_each_byte
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Ref, indexer, span, steps
 from pallas_kernels.problems import Quantized
@@ -53,29 +55,40 @@ class Stager(NamedTuple):
     columns: Corner
     terms: Index
 
+    def read(self, starts: Place, lengths: Mapping[int, int]) -> jax.Array:
+        """The row of the stage that starts at a word, from `[depth, columns]`. So it is a `Source` too."""
+        first = self.depth.inside + starts[0] * WORD
+        lines = [
+            words_of(self.layout, self.weights.codes, first + i, None, self.columns.inside)
+            for i in range(WORD)
+        ]
+        pairs = zip(
+            native.interleave(lines[0], lines[1], 8), native.interleave(lines[2], lines[3], 8), strict=True
+        )
+        quads = [quad for pair in pairs for quad in native.interleave(*pair, 16)]
+        row = jnp.concatenate([plane for quad in quads for plane in planes(self.layout, quad)])
+        # If it folds, a vector's columns must share their scales.
+        return _unshuffled(self.layout, row) if self.layout.folds else row
+
+    def prefetch(self, anchor: jax.Array, starts: Place, lengths: Mapping[int, int]) -> jax.Array:
+        return anchor
+
     def codes(self, stage: Ref, prefetch: Prefetch) -> None:
         layout, lanes = self.layout, self.layout.lanes
 
         def interleave(word: Index) -> None:
-            lines = [
-                self._words(self.depth.inside + word * WORD + i, None, self.columns.inside)
-                for i in range(WORD)
-            ]
-            lines[0] = prefetch(lines[0])
-            pairs = zip(
-                native.interleave(lines[0], lines[1], 8),
-                native.interleave(lines[2], lines[3], 8),
-                strict=True,
-            )
-            quads = [quad for pair in pairs for quad in native.interleave(*pair, 16)]
-            row = jnp.concatenate([plane for quad in quads for plane in self._planes(quad)])
-            # A vector's columns must then share their scales.
-            stage[indexer(word)] = _unshuffled(layout, row) if layout.folds else row
+            stage[indexer(word)] = prefetch(self.read((word, 0), {}))
 
         def transpose(vector: Index, part: Index) -> None:
-            square = self._words(self.columns.inside + vector * lanes, lanes, self.depth.inside + part * read)
+            square = words_of(
+                layout,
+                self.weights.codes,
+                self.columns.inside + vector * lanes,
+                lanes,
+                self.depth.inside + part * read,
+            )
             for i, words in enumerate(lax.optimization_barrier(prefetch(square).T)):
-                for j, plane in enumerate(self._planes(words)):
+                for j, plane in enumerate(planes(layout, words)):
                     stage[indexer((part * lanes + i) * layout.per_byte + j, span(vector * lanes, lanes))] = (
                         plane
                     )
@@ -123,25 +136,18 @@ class Stager(NamedTuple):
         else:
             loops.each(layout.spans, copy)
 
-    def _words(self, line: Index, lines: int | None, code: Index) -> jax.Array:
-        """A vector of words from each line, from that of a code on."""
-        raw = self.weights.codes[
-            indexer(span(line, lines), span(code // self.layout.per_byte, self.layout.lanes * WORD))
-        ]
-        return lax.bitcast_convert_type(raw.reshape(*raw.shape[:-1], -1, WORD), np.int32)
 
-    def _planes(self, words: jax.Array) -> list[jax.Array]:
-        """Each byte's first code in a byte of its own, then its second, and so on, with the offset added."""
-        bits, offset = self.layout.bits, self.layout.instruction.offset(self.layout.bits)
-        shifts = range(0, 8, bits)
-        words = words ^ _in_each_byte(sum(offset << shift for shift in shifts)) if offset else words
-        mask = _in_each_byte(2**bits - 1)
-        return (
-            [words]
-            if bits == 8
-            else [lax.shift_right_logical(words, np.int32(shift)) & mask for shift in shifts]
-        )
+def words_of(layout: Layout, codes: Ref, line: Index, lines: int | None, code: Index) -> jax.Array:
+    """A vector of words from each line, from that of a code on."""
+    raw = codes[indexer(span(line, lines), span(code // layout.per_byte, layout.lanes * WORD))]
+    return lax.bitcast_convert_type(raw.reshape(*raw.shape[:-1], -1, WORD), np.int32)
 
 
-def _in_each_byte(number: int) -> np.int32:
-    return np.full(WORD, number, np.uint8).view(np.int32)[0]
+def planes(layout: Layout, words: jax.Array) -> list[jax.Array]:
+    """Each byte's first code in a byte of its own, then its second, and so on, with the offset added."""
+    bits, offset = layout.bits, layout.instruction.offset(layout.bits)
+    shifts, mask = range(0, 8, bits), in_each_byte(2**bits - 1)
+    words = words ^ in_each_byte(sum(offset << shift for shift in shifts)) if offset else words
+    return (
+        [words] if bits == 8 else [lax.shift_right_logical(words, np.int32(shift)) & mask for shift in shifts]
+    )
