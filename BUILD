@@ -62,6 +62,7 @@ py_library(
         "models",
         "pool",
         "published",
+        "quantized/llamas",
         "quantized/matmul",
         "quantized/models",
         "stacked",

@@ -9,7 +9,7 @@ import pathlib
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import jax
@@ -193,10 +193,15 @@ def _line(row: Row) -> str:
 def run(title: str, cases: Iterable[Callable[[], Case]]) -> list[Row]:
     """Builds, checks, times and prints one case at a time. A ratio above 1 means that ours is faster."""
     logging.set_verbosity(logging.WARNING)
-    peak, builders, rows = machine.peak(), list(cases), []
+    peak, rows = machine.peak(), []
     print(f"{title}\n{machine.describe()}; {peak}\nmedian ±interquartile range; a ratio above 1 is a win")
-    for i, build in enumerate(builders, 1):
-        print(f"[{i}/{len(builders)}]", end=" ", file=sys.stderr, flush=True)
+    for i, build in enumerate(cases, 1):
+        print(
+            f"[{i}/{len(cases)}]" if isinstance(cases, Sized) else f"[{i}]",
+            end=" ",
+            file=sys.stderr,
+            flush=True,
+        )
         check(case := build())
         rows.append(_summary(case, race(case.rivals, SECONDS.value, _IN_A_ROW if case.is_model else 1), peak))
         print(_line(rows[-1]), flush=True)

@@ -19,10 +19,11 @@ from jax import lax
 from pallas_kernels import native
 from pallas_kernels.cpu.block_product import Tiles
 from pallas_kernels.cpu.integer import staging
-from pallas_kernels.cpu.integer.layout import Layout
+from pallas_kernels.cpu.integer.layout import WORD, Layout
 from pallas_kernels.cpu.integer.rounding import LIFT, Rounding, existing
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Ref, Refs, indexer, minimum, span, steps
+from pallas_kernels.planning.device import CACHE_LINE
 from pallas_kernels.problems import Quantized
 from pallas_kernels.problems.geometry import cdiv
 
@@ -93,10 +94,7 @@ class Program(NamedTuple):
             tiles = [list(row) for row in tiles]
             for j, line in enumerate(lines):
                 words = staging.words_of(layout, weights.codes, line, None, piece * layout.piece)
-                words = native.prefetch(
-                    words,
-                    weights.codes[indexer(line + self.ahead, piece * (layout.piece // layout.per_byte))],
-                )
+                words = words if j else self._prefetch(words, weights, first, piece)
                 planes, scales = (
                     staging.planes(layout, words),
                     None if layout.folds else self._scales(weights, line, piece),
@@ -114,6 +112,19 @@ class Program(NamedTuple):
 
         return self._along(add, [[zeros.astype(np.float32)] * len(lines)] * len(rows))
 
+    def _prefetch(self, anchor: jax.Array, weights: Quantized[Ref], line: Index, piece: Index) -> jax.Array:
+        """Fetches as much of some later lines as a step reads. They are one stretch, and memory likes it in order."""
+        layout, done = self.layout, piece * (self.layout.piece * self.layout.partition.columns)
+        moves = range(0, layout.lanes * WORD * layout.partition.columns, CACHE_LINE)
+        reads = [weights.codes[indexer(line + self.ahead, done // layout.per_byte + move)] for move in moves]
+        if not layout.folds:
+            reads.append(
+                weights.scales[
+                    indexer(self.first + line + self.ahead, done // layout.block if layout.block else 0)
+                ]
+            )
+        return native.prefetch(anchor, *reads)
+
     def _scales(self, weights: Quantized[Ref], line: Index, piece: Index) -> jax.Array:
         """The scale of each lane's codes. A block divides a piece, or a piece divides it."""
         layout, block = self.layout, self.layout.block
@@ -122,8 +133,7 @@ class Program(NamedTuple):
             0 if layout.has_one_scale else self.first + line,
         )
         start = piece * count // cdiv(block, layout.piece) if block else 0
-        scales = weights.scales[indexer(row, span(start, count))]
-        scales = native.prefetch(scales, weights.scales[indexer(row + self.ahead, start)]).astype(np.float32)
+        scales = weights.scales[indexer(row, span(start, count))].astype(np.float32)
         spread = lax.broadcast_in_dim(scales, (count, layout.lanes // count), [0]).ravel()
         return self._existing(weights, spread, piece)
 

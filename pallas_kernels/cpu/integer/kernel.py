@@ -58,7 +58,7 @@ class Schedule(NamedTuple):
     """The sizes that the kernel gets.
 
     Attributes:
-      last_tap, last_step: those of the grid's two sequential axes.
+      taps, steps: the grid's two sequential axes. The last split may have steps with nothing left to add.
       reading_lines, panel_lines: the cache lines to prefetch as codes are read, and before each panel.
       ahead: where the lanes run along the depth, the lines between one that is read and one prefetched.
     """
@@ -66,11 +66,16 @@ class Schedule(NamedTuple):
     rows: Axis
     columns: Axis
     depth: Axis
-    last_tap: Index
-    last_step: Index
+    taps: Index
+    steps: Index
     reading_lines: Index
     panel_lines: Index
     ahead: Index
+
+
+def locate(steps: Index, ids: Sequence[Traced]) -> Coordinates:
+    at: dict[str, Index] = dict(zip(("split", "rows", "columns", "tap", "step"), ids, strict=True))
+    return at | {"depth": at["split"] * steps + at["step"]}
 
 
 def kernel(
@@ -119,11 +124,11 @@ def kernel(
         here = span(strip * layout.strip, layout.strip)
         values = staging.in_order(layout, sums[indexer(strip, row)]).astype(finishing)
         if "bias" in inputs:
-            values += inputs["bias"][indexer(here)].astype(finishing)
+            values += jnp.where(coordinates["split"] == 0, inputs["bias"][indexer(here)].astype(finishing), 0)
         result[indexer(row, here)] = values.astype(result.dtype)
 
-    is_first = (coordinates["tap"] == 0) & (coordinates["depth"] == 0)
-    is_last = (coordinates["tap"] == schedule.last_tap) & (coordinates["depth"] == schedule.last_step)
+    is_first = (coordinates["tap"] == 0) & (coordinates["step"] == 0)
+    is_last = (coordinates["tap"] == schedule.taps - 1) & (coordinates["step"] == schedule.steps - 1)
     loops.when(
         is_first, lambda: loops.each(strips, lambda strip: loops.each(lines, functools.partial(clear, strip)))
     )

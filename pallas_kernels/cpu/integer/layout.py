@@ -32,8 +32,11 @@ _STREAMED_WORDS = 2  # Of `[depth, columns]`, between two prefetches.
 _FEW_PARTITIONS = 6  # Under so many, it pays to even out their heights.
 _MOST_ROWS = 256  # In a block. Staging then takes under 2% of the time.
 _BLOCK_BYTES = 128 << 10  # Of codes, or of sums. This block and the next stay in L2.
-_STREAMED_BYTES = 32 << 10
-_SHORTEST_STRETCH = 1024  # Memory serves less of each line at well under its speed.
+_THIN = 8  # In rows.
+_STREAMED_BYTES = 32 << 10  # In a block of a thin product. Fewer would not hide its start.
+_BYTES_PER_SPLIT = 512 << 10
+# Of each line, in a block. Memory serves a shorter one far below its speed, and longer ones would crowd L2.
+_SHORTEST_STRETCH, _LONGEST_STRETCH = 1 << 10, 6 << 10
 
 
 class Layout(NamedTuple):
@@ -85,17 +88,25 @@ class Layout(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """A problem's sizes, each with that of a block. `sources` are the rows of the activations."""
+    """A problem's sizes, each with that of a block.
+
+    `sources` are the rows of the activations, and `steps` the blocks along the depth that one program adds up.
+    """
 
     sources: int
     taps: int
     rows: tuple[int, int]
     columns: tuple[int, int]
     depth: tuple[int, int]
+    steps: int
 
     @property
-    def grid(self) -> tuple[int, int, int, int]:
-        return cdiv(*self.rows), cdiv(*self.columns), self.taps, cdiv(*self.depth)
+    def splits(self) -> int:
+        return cdiv(cdiv(*self.depth), self.steps)
+
+    @property
+    def grid(self) -> tuple[int, int, int, int, int]:
+        return self.splits, cdiv(*self.rows), cdiv(*self.columns), self.taps, self.steps
 
 
 def sizes_of(problem: Product) -> tuple[int, int, int, int]:
@@ -118,13 +129,14 @@ def layout_of(problem: Product, device: Cpu) -> Layout | None:
     block, others = (outputs, terms) if folds else (terms, outputs)
     per_byte, sums = quantization.per_byte, _most_sums(instruction, device)
     read = lanes * WORD * per_byte  # The codes in a vector of words.
+    usual = min(_PIECE, 1 << (depth - 1).bit_length())
     if sums_lines:
         streams = rows * WORD * per_byte <= sums and not folds
-        strip, piece = read, max(min(_PIECE, 1 << (depth - 1).bit_length()), _GROUP, lanes * WORD)
+        strip, piece = read, _GROUP if _is_thin(problem) else max(usual, _GROUP)
     else:
         streams = rows * _STREAMED_LINES <= sums and (folds or block % read == 0 or read % block == 0)
         strip = math.gcd(block * folds, _PIECE if folds else lanes) if streams else _STRIP_VECTORS * lanes
-        piece = read if streams else max(min(_PIECE, 1 << (depth - 1).bit_length()), read)
+        piece = read if streams else max(usual, read)
     longest = min(_IMAGES_GROUP if form.windows else _GROUP, instruction.longest_sum, piece)
     group = longest if folds else math.gcd(block, longest)
     if (
@@ -155,6 +167,11 @@ def layout_of(problem: Product, device: Cpu) -> Layout | None:
         strip,
         is_ragged,
     )
+
+
+def _is_thin(problem: Product) -> bool:
+    """Whether it is a matmul that waits for memory."""
+    return sizes_of(problem)[0] <= _THIN and not problem.form.windows
 
 
 def _is_covered(problem: Product, weights: Quantized) -> bool:
@@ -189,32 +206,41 @@ def _height(rows: int, tallest: int) -> int:
 
 def blocks_of(problem: Product, layout: Layout, device: Cpu) -> Blocks:
     rows, taps, depth, columns = sizes_of(problem)
-    cores, height = speeds.workers(problem, device), layout.partition.rows
-    strips, downs = cdiv(columns, layout.strip), cdiv(rows, _MOST_ROWS)
-    if not layout.streams and (downs > 1 or strips < cores):
-        downs = min(round_up(downs, cores), cdiv(rows, height))
-    block_rows = round_up(cdiv(rows, downs), height)
-    most = max(_BLOCK_BYTES // (block_rows * layout.strip * dtypes.FLOAT32.itemsize), 1)
-    strip_bytes = layout.strip // layout.per_byte
-    nbytes = _STREAMED_BYTES if layout.streams else _BLOCK_BYTES
-    most = min(
-        most,
-        cdiv(_SHORTEST_STRETCH, strip_bytes)
-        if layout.sums_lines
-        else cdiv(nbytes, strip_bytes * depth)
-        if layout.streams
-        else 1,
+    cores, height, strips = (
+        speeds.workers(problem, device),
+        layout.partition.rows,
+        cdiv(columns, layout.strip),
     )
-    across = cdiv(strips, most)
-    # Equal blocks balance the cores.
-    counts = (count for count in range(across, across + 2 * cores) if count * downs % cores == 0)
-    block_strips = min(
-        (cdiv(strips, count) for count in counts),
-        key=lambda size: (cdiv(cdiv(strips, size) * downs, cores) * size, -size),
-    )
-    pieces = depth if layout.sums_lanes else max(nbytes // (block_strips * strip_bytes * layout.piece), 1)
+    strip_bytes, downs, splits = layout.strip // layout.per_byte, cdiv(rows, _MOST_ROWS), 1
+    if layout.sums_lanes:
+        across, pieces = cdiv(strips, cdiv(_STREAMED_BYTES, strip_bytes * depth)), cdiv(depth, layout.piece)
+    elif layout.sums_lines and _is_thin(problem):
+        # Memory is nearly twice as fast in one long stretch as in half of each line. So the cores split the depth.
+        across = cdiv(strips * strip_bytes, _LONGEST_STRETCH)
+        pieces = cdiv(_STREAMED_BYTES * across, strips * strip_bytes * layout.piece)
+        programs = (
+            min(cdiv(strips * strip_bytes * depth, _BYTES_PER_SPLIT * cores), speeds.PROGRAMS_PER_CORE)
+            * cores
+        )
+        splits = cdiv(programs, across) if cores > 1 else 1
+    else:
+        if downs > 1 or strips < cores:
+            downs = min(round_up(downs, cores), cdiv(rows, height))
+        most = max(_BLOCK_BYTES // (cdiv(rows, downs) * layout.strip * dtypes.FLOAT32.itemsize), 1)
+        across = _balanced(
+            strips, min(most, cdiv(_SHORTEST_STRETCH, strip_bytes)) if layout.sums_lines else 1, downs, cores
+        )
+        pieces = max(_BLOCK_BYTES // (cdiv(strips, across) * strip_bytes * layout.piece), 1)
     block_depth = round_up(cdiv(depth, cdiv(depth, pieces * layout.piece)), layout.piece)
-    sources = problem.array("x").size // depth
-    return Blocks(
-        sources, taps, (rows, block_rows), (columns, block_strips * layout.strip), (depth, block_depth)
-    )
+    steps = cdiv(cdiv(depth, block_depth), splits)
+    along = (rows, round_up(cdiv(rows, downs), height)), (columns, cdiv(strips, across) * layout.strip)
+    return Blocks(problem.array("x").size // depth, taps, *along, (depth, block_depth), steps)
+
+
+def _balanced(strips: int, most: int, downs: int, cores: int) -> int:
+    """The number of blocks, of up to `most` strips, with which the busiest core has the least to do."""
+
+    def busiest(count: int) -> int:
+        return cdiv(count * downs, cores) * cdiv(strips, count)
+
+    return min(range(cdiv(strips, most), cdiv(strips, most) + 2 * cores), key=busiest)

@@ -17,6 +17,7 @@ from pallas_kernels.cpu.integer.layout import WORD, Layout
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Ref, Refs, extent, indexer, int32, span, steps
 from pallas_kernels.planning.instructions import Instruction
+from pallas_kernels.problems.geometry import cdiv
 
 _LARGEST = 127  # -128 is left out, since some instructions negate these bytes.
 # The least magnitude that a group is scaled for. Its scale is then no subnormal, which would be flushed.
@@ -31,6 +32,7 @@ class Rounding(NamedTuple):
     """How pieces are rounded. So many terms in a row go to different words as there are codes in a byte."""
 
     instruction: Instruction
+    lanes: int
     piece: int
     group: int
     per_byte: int
@@ -40,7 +42,9 @@ class Rounding(NamedTuple):
     @staticmethod
     def of(layout: Layout) -> "Rounding":
         per_byte, offset = 1 if layout.sums_lines else layout.per_byte, layout.instruction.offset(layout.bits)
-        return Rounding(layout.instruction, layout.piece, layout.group, per_byte, offset, layout.sums_lanes)
+        return Rounding(
+            layout.instruction, layout.lanes, layout.piece, layout.group, per_byte, offset, layout.sums_lanes
+        )
 
     @property
     def sums(self) -> int:
@@ -81,12 +85,12 @@ class Rounding(NamedTuple):
 
     def _offset_times(self, words: jax.Array) -> jax.Array:
         """The sum of each word's bytes, times the offset."""
-        zeros, offsets = jnp.zeros_like(words), jnp.full_like(words, in_each_byte(self.offset))
-        return (
-            native.byte_sums(self.instruction, native.add_bytes(self.instruction, zeros, offsets, words))
-            if self.offset
-            else zeros
-        )
+        whole = jnp.concatenate(
+            [words] * cdiv(self.lanes, len(words))
+        )  # The instruction takes whole vectors.
+        zeros, offsets = jnp.zeros_like(whole), jnp.full_like(whole, in_each_byte(self.offset))
+        sums = native.byte_sums(self.instruction, native.add_bytes(self.instruction, zeros, offsets, whole))
+        return (sums if self.offset else zeros)[: len(words)]
 
 
 def in_each_byte(number: int) -> np.int32:

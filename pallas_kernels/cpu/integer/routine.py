@@ -1,6 +1,7 @@
 """Plans and launches a product whose activations may be rounded to bytes."""
 
 import dataclasses
+import functools
 import math
 
 import jax
@@ -83,19 +84,24 @@ def plan(problem: Product, blueprint: Blueprint | None, device: Cpu) -> Plan:
         _laid_out(problem, device),
         sweep.lacking(*(output.epilogue for output in problem.outputs)),
     )
-    partition = layout.partition
+    tile, height, vectors = (
+        Size(1, layout.lanes, WORD),
+        layout.partition.rows,
+        layout.partition.row_length // layout.lanes,
+    )
+    if layout.sums_lanes:
+        tile = Size(1, 1, layout.lanes * WORD)
+    partition = Size(height, vectors, max(layout.group // tile.k, 1))
     stage = Size(
-        blocks.rows[1] // partition.rows,
-        blocks.columns[1] // partition.row_length,
-        blocks.depth[1] // layout.group,
+        blocks.rows[1] // height,
+        blocks.columns[1] // (vectors * tile.n),
+        blocks.depth[1] // (partition.k * tile.k),
     )
     return Plan(
         problem,
         "cpu",
-        Blueprint(
-            Size(1, layout.lanes, WORD), Size(partition.rows, partition.columns, layout.group // WORD), stage
-        ),
-        grid=(*blocks.grid[:2], 1),
+        Blueprint(tile, partition, stage, split_k=blocks.splits),
+        grid=(*blocks.grid[1:3], 1),
         scratch_bytes=sum(array.nbytes for array in _scratch(layout, blocks).values()),
         origin="inferred",
         left_to_xla=lacking,
@@ -113,12 +119,12 @@ def cost(problem: Product, plan: Plan, device: Cpu) -> float:
     folded = rows * terms * vectors / layout.span if layout.folds else 0
     rounded = blocks.sources * round_up(blocks.depth[0], layout.piece) / layout.lanes + folded
     others = (
-        vectors * terms * (blocks.grid[0] * _STAGING / WORD + rows * _SCALING / layout.group)
+        vectors * terms * (blocks.grid[1] * _STAGING / WORD + rows * _SCALING / layout.group)
         + rounded * _ROUNDING
     )
     arithmetic = multiplying + others * 2 / device.multipliers
     reading = problems.nbytes(problem) / MEMORY_BYTES_PER_CYCLE
-    return speeds.parallel(speeds.overlapping(arithmetic, reading), math.prod(plan.grid), device.cores)
+    return speeds.parallel(speeds.overlapping(arithmetic, reading), math.prod(blocks.grid[:3]), device.cores)
 
 
 def launch(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher: Launcher) -> Results:
@@ -130,7 +136,7 @@ def launch(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher
         given |= {"sources": _sources(problem)} if _has_windows(problem) else {}
         return launcher(_call(plan.op, problem, layout, blocks), given)
 
-    return matmul.finishing(problem, plan, run)
+    return matmul.finishing(problem, plan, functools.partial(matmul.in_splits, plan, run, launcher))
 
 
 def launch_apart(problem: Product, plan: Plan, operands: Operands[jax.Array], launcher: Launcher) -> Results:
@@ -240,16 +246,19 @@ def _call(name: str, problem: Product, layout: Layout, blocks: Blocks) -> Call:
         inputs["sources"] = Blocked((Span.tiled(Dynamic(blocks.taps), None, "tap"), by_rows), I32)
     if problem.bias:
         inputs["bias"] = Blocked((by_columns,), problem.bias.dtype)
-    ends = (Dynamic(count - 1) for count in blocks.grid[2:])
+    grid, split = (
+        tuple(map(Dynamic, blocks.grid)),
+        [Span.tiled(Dynamic(blocks.splits), None, "split")] * (blocks.splits > 1),
+    )
     schedule = Schedule(
-        rows, columns, depth, next(ends), next(ends), *map(Dynamic, _prefetches(problem, layout, blocks))
+        rows, columns, depth, grid[3], grid[4], *map(Dynamic, _prefetches(problem, layout, blocks))
     )
     described = Kernel(
         Partial(kernel.kernel, layout, schedule, problem.finishing),
-        named("rows", "columns", "tap", "depth"),
-        tuple(map(Dynamic, blocks.grid)),
+        Partial(kernel.locate, grid[4]),
+        grid,
         inputs,
-        {"result": Blocked((by_rows, by_columns), problem.finishing)},
+        {"result": Blocked((*split, by_rows, by_columns), problem.finishing)},
         layout.lanes,
         _scratch(layout, blocks),
         sequential=2,
