@@ -65,6 +65,7 @@ py_library(
         "quantized/llamas",
         "quantized/matmul",
         "quantized/models",
+        "quantized/resnet",
         "stacked",
         "transformer",
         "waiting",

@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental import pallas as pl
 
-from pallas_kernels.cpu.dynamic import value
+from pallas_kernels.cpu.dynamic import Dynamic, value
 from pallas_kernels.language.indices import Index, Indexer, Traced, clamp, extent, indexer, is_known
+from pallas_kernels.problems.strided import strides_of
 
 Coordinates = Mapping[str, Index]  # Of a grid point.
 Locate = Callable[[Sequence[Traced]], Coordinates]  # From its program ids.
@@ -82,6 +83,11 @@ class Blocked:
     @property
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
+
+    def as_view(self) -> "Blocked":
+        """The same array, as a view whose offset the launcher may move."""
+        strides: tuple[Index, ...] = (*map(Dynamic, strides_of(self.shape)[:-1]), 1)
+        return dataclasses.replace(self, strides=strides, offset=Dynamic(0))
 
     def places(self, further: jax.typing.ArrayLike) -> jax.Array:
         """For the interpreter, where a view's elements lie. It starts `further` on than its offset."""

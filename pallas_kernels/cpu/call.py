@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -175,6 +175,14 @@ def _translated(structure: Structure, sizes: int, settings: native.Settings) -> 
 
 
 @dataclasses.dataclass(frozen=True)
+class Within:
+    """Stands for an input that lies in a larger flat `array`, from an `offset` on."""
+
+    array: jax.Array
+    offset: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
 class Launcher:
     """Runs calls as machine code, or under Pallas' interpreter.
 
@@ -191,13 +199,29 @@ class Launcher:
 
     def __call__(self, call: Call, inputs: Operands[jax.Array]) -> Results:
         """Runs a call on `inputs`, which may have more than it takes."""
-        kernel, (structure, sizes) = call.kernel, call.split(self.device)
-        arrays = jax.tree.leaves({name: inputs[name] for name in kernel.inputs})
-        bases = {name: plain(inputs[base]) for name, base in kernel.bases.items()}
         # What is added to a view's offset at run time, by the identity of that size.
+        further: dict[int, jax.Array] = {}
+
+        def viewed(blocked: Blocked, given: object) -> Blocked:
+            if isinstance(given, Within):
+                blocked = blocked.as_view()
+                further[id(blocked.offset)] = given.offset
+            return blocked
+
+        def unwrapped(given: Any) -> jax.Array:
+            return given.array if isinstance(given, Within) else given
+
+        given = {name: jax.tree.leaves(inputs[name]) for name in call.kernel.inputs}
+        blocks, tree = jax.tree.flatten(dict(call.kernel.inputs), is_blocked)
+        kernel = call.kernel._replace(
+            inputs=jax.tree.unflatten(tree, map(viewed, blocks, jax.tree.leaves(given)))
+        )
+        structure, sizes = dataclasses.replace(call, kernel=kernel).split(self.device)
+        arrays = list(map(unwrapped, jax.tree.leaves(given)))
+        bases = {name: plain(inputs[base]) for name, base in kernel.bases.items()}
         views = [(array, offset_of(name)) for name, array in kernel.inputs.items()]
         views += [(kernel.outputs[name], placed.offset or "") for name, placed in kernel.placed.items()]
-        further = {id(plain(array).offset): plain(inputs[name]) for array, name in views if name in inputs}
+        further |= {id(plain(array).offset): plain(inputs[name]) for array, name in views if name in inputs}
         types = {
             name: jax.ShapeDtypeStruct([dynamic.value(kernel.placed[name].size)], kernel.outputs[name].dtype)
             if name in kernel.placed

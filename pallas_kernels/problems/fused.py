@@ -3,10 +3,11 @@
 import dataclasses
 import functools
 
-from pallas_kernels.problems.arrays import Array, Operands
+from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.arrays import Array, Operands, Quantized
 from pallas_kernels.problems.pool import Pool
 from pallas_kernels.problems.product import FusedWork, Product
-from pallas_kernels.problems.sweep import Sweep
+from pallas_kernels.problems.sweep import Sweep, offset_of
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +22,8 @@ class Fused:
       tail: the epilogue. The core's result is its first term, and is stored only if it says so.
       constants: the factors whose values are known while compiling.
       steady: those that are the same in every turn of a loop. The kernel that packs one may run before it.
+      stacks: the quantized factors that lie somewhere in larger, flat codes and scales, with those. The
+        offsets of "w" are the last operands, "w.codes.offset" and "w.scales.offset".
     """
 
     core: Product | Pool
@@ -28,6 +31,7 @@ class Fused:
     tail: Sweep | None = None
     constants: tuple[str, ...] = ()
     steady: tuple[str, ...] = ()
+    stacks: tuple[tuple[str, Quantized[Array]], ...] = ()
 
     @property
     def operands(self) -> Operands[Array]:
@@ -36,7 +40,8 @@ class Fused:
         for owner, sweep in (prologues | {"epilogue": self.tail} if self.tail else prologues).items():
             operands |= {f"{owner}.{name}": array for name, array in sweep.operands.items()}
         operands.pop("epilogue.term0", None)
-        return operands
+        offsets = (offset_of(f"{name}.{part}") for name, _ in self.stacks for part in ("codes", "scales"))
+        return operands | dict(self.stacks) | dict.fromkeys(offsets, Array((), dtypes.INT32))
 
     @property
     def results(self) -> dict[str, Array]:

@@ -58,10 +58,11 @@ class Move:
 
 @dataclasses.dataclass(frozen=True)
 class Offset:
-    """A `dynamic_slice`'s start in a flat array: each operand, clamped to its limit, times its stride."""
+    """A `dynamic_slice`'s start in a flat array: `first`, plus each clamped operand times its stride."""
 
     limits: tuple[int, ...]
     strides: tuple[int, ...]
+    first: int = 0
 
 
 @dataclasses.dataclass(frozen=True)

@@ -68,10 +68,18 @@ def reading(
     return sweep, arrays + offsets
 
 
-def offset(node: Node, starts: Sequence[Start]) -> Node:
+def offset(node: Node, starts: Sequence[Start], first: int = 0) -> Node:
     """A node for how far these starts move the view that stands for `node`."""
-    scalars, limits, strides = zip(*starts, strict=True)
-    return Node(node.number, Offset(limits, strides), scalars, (), dtypes.INT32)
+    op = Offset(tuple(start.limit for start in starts), tuple(start.stride for start in starts), first)
+    return Node(node.number, op, tuple(start.node for start in starts), (), dtypes.INT32)
+
+
+def stretch(node: Node, readers: Readers) -> tuple[Node, Node]:
+    """The array in which a node's elements lie side by side, which may be the node, and their offset."""
+    view, starts = origin(node, readers)
+    if not (all(stride == 1 for _, stride in view.pieces) and may_read(view)):
+        view, starts = View.of(node), ()
+    return view.node, offset(node, starts, view.offset)
 
 
 def source(node: Node, readers: Readers, fits: Callable[[Cuts], bool]) -> Source | None:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+import jax
 from jax.typing import ArrayLike
 
 from cubek_jax.programs import gains
@@ -22,7 +23,7 @@ from cubek_jax.programs.fusion.graph import (
 )
 from cubek_jax.programs.fusion.grouping import Group, Leaf
 from cubek_jax.programs.fusion.hoisting import NO_TURN, Turn
-from pallas_kernels.problems import Array, Fused, Problem, Product, Sweep, dtypes
+from pallas_kernels.problems import Array, Fused, Pool, Problem, Product, Quantized, Sweep, dtypes
 from pallas_kernels.problems.formula import Formula, Source, Step
 from pallas_kernels.problems.strided import Cuts, Strided
 from pallas_kernels.problems.sweep import Output, Target, Term
@@ -154,7 +155,8 @@ class _Writer(NamedTuple):
             elif isinstance(operand.op, Captured) and self._is_packed_once(operand, core):
                 constants[name] = operand.op.array
                 computed.add(place)
-        operands = [operand for place, operand in enumerate(anchor.operands) if place not in computed]
+        leaves, stacks, offsets = self._in_stacks(anchor.operands, core)
+        operands = [operand for place, operand in enumerate(leaves) if place not in computed]
         epilogue = None
         if members:
             own = results.pop("result")
@@ -164,10 +166,31 @@ class _Writer(NamedTuple):
             )
             all_terms += epilogue_terms
             results |= self._results(epilogue, roots)
-        whole = Fused(core, tuple(prologues), epilogue, tuple(constants), steady)
+        whole = Fused(core, tuple(prologues), epilogue, tuple(constants), steady, tuple(stacks.items()))
         problem = core if whole == Fused(core) else whole
-        operands += all_terms
+        operands += all_terms + offsets
         return Kernel(anchor.op.name, anchor.scope, problem, operands, results, list(constants.values()))
+
+    def _in_stacks(
+        self, given: Sequence[Node], core: Product | Pool
+    ) -> tuple[list[Node], dict[str, Quantized[Array]], list[Node]]:
+        """The leaves, with a stack's codes and scales for one layer's. Then those stacks, and the offsets."""
+        leaves, stacks, offsets, place = list(given), {}, [], 0
+        for name, operand in (
+            core.operands.items() if isinstance(core, Product) and not core.form.windows else ()
+        ):
+            if isinstance(operand, Quantized):
+                found = [in_place.stretch(node, self.readers) for node in given[place : place + 2]]
+                arrays = [array for array, _ in found]
+                if arrays != leaves[place : place + 2]:
+                    codes, scales = (Array((array.size,), array.dtype) for array in arrays)
+                    stacks[name], leaves[place : place + 2] = (
+                        Quantized(codes, scales, operand.quantization),
+                        arrays,
+                    )
+                    offsets += [offset for _, offset in found]
+            place += len(jax.tree.leaves(operand))
+        return leaves, stacks, offsets
 
     def _is_packed_once(self, captured: Node, reader: Problem) -> bool:
         return isinstance(reader, Product) and len(self.readers[captured]) <= storing.MOST_COPIES

@@ -8,16 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 from cubek_jax.primitives import fused
 from cubek_jax.programs.fusion import graph as nodes
-from cubek_jax.programs.fusion import storing
+from cubek_jax.programs.fusion import in_place, storing
 from cubek_jax.programs.fusion.graph import Graph, Node, in_order
 from cubek_jax.programs.fusion.kernels import Kernel
 from pallas_kernels.problems import dtypes, formula, sweep
 from pallas_kernels.problems.strided import Shape, cuts_of
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
+from pallas_kernels.support.jaxprs import Equation
 
 _BF16 = jnp.finfo(jnp.bfloat16)
 Value = Any  # An array, a token or a ref, or a list of the results of one node.
@@ -112,18 +114,36 @@ def _in_lax(node: Node, operands: Sequence[Value]) -> Value:
             source = _shaped(operands[0], view.taken(order).shape)
             transposed = lax.transpose(source, [order.index(axis) for axis in sorted(order)])
             return lax.broadcast_in_dim(transposed, view.shape, sorted(order))
-        case nodes.Offset(limits, strides):
+        case nodes.Offset(limits, strides, first):
             starts = [_shaped(start, ()) for start in operands]
             clamped = (
                 jnp.clip(x, 0, min(limit, jnp.iinfo(x.dtype).max))
                 for x, limit in zip(starts, limits, strict=True)
             )
-            return sum(
-                start.astype(np.int32) * stride for start, stride in zip(clamped, strides, strict=True)
-            )
+            moves = (start.astype(np.int32) * stride for start, stride in zip(clamped, strides, strict=True))
+            return sum(moves, np.int32(first))
         case nodes.Rearrange(operation, shapes):
             results = operation.primitive.bind(*map(_shaped, operands, shapes), **dict(operation.parameters))
             return results if operation.primitive.multiple_results else [results]
         case nodes.Opaque(equation):
-            return traces.rebind(equation, list(map(_shaped, operands, jaxprs.shapes(equation.invars))))
+            shaped = list(map(_shaped, operands, jaxprs.shapes(equation.invars)))
+            is_copy = in_place.is_named(node, "dynamic_slice", "dynamic_update_slice", "gather")
+            return (
+                _on_bits(equation, shaped)
+                if is_copy and shaped[0].dtype == _BF16.dtype
+                else traces.rebind(equation, shaped)
+            )
     raise AssertionError(f"{node.op} is a kernel's")
+
+
+def _on_bits(equation: Equation, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Copies a part of a bf16 array as integers. XLA would first widen all of the array."""
+
+    def bits(x: ArrayLike) -> ArrayLike:
+        return lax.bitcast_convert_type(x, np.uint16) if jnp.result_type(x) == _BF16.dtype else x
+
+    parameters = dict(equation.params)
+    if parameters.get("fill_value") is not None:
+        parameters["fill_value"] = int(np.array(parameters["fill_value"], _BF16.dtype).view(np.uint16))
+    (result,) = traces.rebind(equation.replace(params=parameters), list(map(bits, operands)))
+    return [lax.bitcast_convert_type(result, _BF16.dtype)]

@@ -59,7 +59,8 @@ def run(
         _updates(body, loop),
     )
     bases: dict[Atom, core.Var] = {equation.outvars[0]: base for base, equation in updates.items()}
-    sliced = [x for x in loop.scanned if not is_large(x)]
+    # Scales are read beside their codes, and XLA would widen a whole stack of a half type to slice it.
+    sliced = [x for x in loop.scanned if jaxprs.aval(x).dtype not in dtypes.NUMBERS]
     written, returned = ([y for y in loop.stacked if is_large(y) == wanted] for wanted in (True, False))
 
     def turn(
@@ -69,7 +70,7 @@ def run(
         buffers = dict(zip(written, arrays, strict=True))
         current = stacks | {base: buffers[result] for result, base in bases.items()}
         values = {**constants, **dict(zip([*loop.carries, *sliced], [*carries, *slices], strict=True))}
-        values |= {x: _slice(current[x], place) for x in loop.scanned if is_large(x)}
+        values |= {x: _slice(current[x], place) for x in loop.scanned if x not in sliced}
         for equation in updates.values():
             (new, *starts), result = body.extend(values, equation.invars[1:]), equation.outvars[0]
             starts = [place.astype(jnp.result_type(starts[0])), *starts]

@@ -6,7 +6,7 @@ name must have a weight's. No list of those is complete, but one that it misses 
 
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from jax.tree_util import DictKey, KeyPath, SequenceKey, keystr
 
@@ -28,7 +28,9 @@ _ROLE = re.compile(r"query|key|value|in|input|output|hidden|ih|hh|[hikloqvx]")
 _OTHER = re.compile(r"optimizer|stats|cached?|rotary|rope")
 _MOMENTS = (["opt", "state"], ["mu"], ["nu"])
 _NORM = re.compile(r"\w*norm|ln[a-z]?|rms|[bg]n|scale")
-_SENSITIVE = re.compile(r"embed|\b(wte|wpe|lm_head|logits|classifier)\b", re.IGNORECASE)
+_TABLE = re.compile(r"embed|\b(wte|wpe)\b", re.IGNORECASE)
+_OUTPUT = re.compile(r"\b(lm_head|logits|classifier)\b", re.IGNORECASE)
+_VALUES = re.compile(r"\b(v|wv|w_v|v_proj|value)\b", re.IGNORECASE)
 
 UNKNOWN = "its path is not a weight's"
 
@@ -83,9 +85,42 @@ def is_state(node: object) -> bool:
     return "Variable" in classes and "Param" not in classes
 
 
+def is_table(path: KeyPath) -> bool:
+    return bool(_TABLE.search(dotted(path)))
+
+
 def is_sensitive(path: KeyPath) -> bool:
     """Whether it names an embedding or an output layer, which lose the most to few bits."""
-    return bool(_SENSITIVE.search(dotted(path)))
+    return is_table(path) or bool(_OUTPUT.search(dotted(path)))
+
+
+def is_shared_by_heads(path: KeyPath, shape: tuple[int, ...]) -> bool:
+    """Whether it projects to values that several heads share.
+
+    In SmolLM2 those are 3% of the weights, and a third of what int4 loses.
+    """
+    return (
+        bool(_VALUES.search(dotted(path)))
+        and len(shape) > 1
+        and max(shape[-2:]) >= 2 * min(shape[-2:]) >= 2 * NARROWEST
+    )
+
+
+def outputs_first(leaves: Sequence[tuple[KeyPath, tuple[int, ...]]]) -> set[KeyPath]:
+    """The matrices that lie as `[out, in]`. PyTorch and Equinox call those `weight`.
+
+    So does GPT-2 its `[in, out]`, which their biases give away.
+    """
+    shapes = {dotted(path): shape for path, shape in leaves}
+    named = {
+        path: shape
+        for path, shape in leaves
+        if dotted(path).split(".")[-1] == "weight" and len(shape) in (2, 3) and not is_table(path)
+    }
+    biases = (
+        (shape, shapes.get(dotted(path).removesuffix("weight") + "bias", ())) for path, shape in named.items()
+    )
+    return set() if any(bias[-1:] == shape[-1:] != shape[-2:-1] for shape, bias in biases) else set(named)
 
 
 def vocabulary(shapes: list[tuple[int, ...]]) -> int | None:

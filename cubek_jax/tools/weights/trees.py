@@ -25,7 +25,7 @@ Tree = TypeVar("Tree")
 
 _FEWEST_CHANNELS = 8  # Blocks along fewer would be mostly scales.
 # The elements to a scale. Narrow models lose the most to few bits, and their bytes matter least.
-_BYTE_BLOCK, _BLOCK, _NARROW_BLOCK, _NARROW = 128, 32, 16, 2048
+_BYTE_BLOCK, _TABLE_BLOCK, _BLOCK, _NARROW_BLOCK, _NARROW = 128, 64, 32, 16, 2048
 # The other axis wins below this ratio of squared errors. Any trained matrix's axes differ by less than that.
 _CLEARLY_BETTER = 0.85
 
@@ -45,9 +45,9 @@ def quantize_tree(
 
     Args:
       tree: any pytree.
-      kind: as in `quantize`. Under 8 bits, embeddings and the output layer become int8.
-      block_size: the elements that share a scale, or None for a whole array. By default 128 for 8 bits, and
-        otherwise 16 or 32.
+      kind: as in `quantize`. Under 8 bits, embeddings, the output layer and grouped values become int8.
+      block_size: the elements that share a scale, or None for a whole array. By default 64 or 128 for 8 bits,
+        and otherwise 16 or 32.
       where: is asked about each float array, with its path as in `jax.tree.map_with_path`. It returns False
         to leave that alone, True for `kind`, another kind, or `...` for the default choice.
       verbose: whether to print what becomes of each float array, and why.
@@ -65,6 +65,7 @@ def quantize_tree(
     pairs, _ = jax.tree.flatten_with_path(tree, is_leaf=nodes.is_quantized)
     floats = {i: pair for i, pair in enumerate(pairs) if _is_float_array(pair[1])}
     defaults = _defaults(tree, list(floats.values()), name)
+    outputs_first = choosing.outputs_first([(path, tuple(leaf.shape)) for path, leaf in floats.values()])
     leaves, done = [leaf for _, leaf in pairs], dict[tuple[int, str], QuantizedArray]()
     for i, (path, leaf) in floats.items():
         answer = where(path, leaf) if where else ...
@@ -73,7 +74,10 @@ def quantize_tree(
             choice = _Choice(None, "it is a scalar, empty or not finite")
         if choice.kind:
             key = id(leaf), choice.kind
-            leaves[i] = done[key] = done.get(key) or _quantized(jnp.asarray(leaf), choice.kind, block_size)
+            role = _Role(path in outputs_first, choosing.is_table(path))
+            leaves[i] = done[key] = done.get(key) or _quantized(
+                jnp.asarray(leaf), choice.kind, block_size, role
+            )
         if verbose:
             print(_report(path, leaf, leaves[i], choice.reason))
     if not (done or where) and any(choice.reason == choosing.UNKNOWN for choice in defaults.values()):
@@ -95,6 +99,11 @@ def dequantize(tree: Tree) -> Tree:
 class _Choice(NamedTuple):
     kind: str | None  # None leaves the array as it is.
     reason: str
+
+
+class _Role(NamedTuple):
+    has_outputs_first: bool
+    is_table: bool
 
 
 def _is_float_array(leaf: Any) -> bool:
@@ -129,6 +138,8 @@ def _defaults(tree: object, floats: Sequence[tuple[KeyPath, jax.Array]], kind: s
     for path, leaf in floats if KINDS[kind].bits < 8 else ():
         if id(leaf) in weights and (vocabulary in leaf.shape or choosing.is_sensitive(path)):
             choices[id(leaf)] = _Choice("int8", "it is an embedding or an output layer")
+        elif id(leaf) in weights and choosing.is_shared_by_heads(path, tuple(leaf.shape)):
+            choices[id(leaf)] = _Choice("int8", "several heads share its values")
     return choices
 
 
@@ -152,19 +163,26 @@ def _answer(answer: Any, kind: str, path: KeyPath) -> _Choice:
         ) from None
 
 
-def _quantized(x: jax.Array, kind: str, block_size: int | EllipsisType | None) -> QuantizedArray:
-    has_few_bits = KINDS[kind].bits < 8
+def _quantized(x: jax.Array, kind: str, block_size: int | EllipsisType | None, role: _Role) -> QuantizedArray:
+    has_few_bits, is_narrow = KINDS[kind].bits < 8, min(x.shape[-2:]) < _NARROW
+    # An embedding may be the output layer too, where the largest activations meet it.
+    most = (
+        (_NARROW_BLOCK if is_narrow else _BLOCK)
+        if has_few_bits
+        else _TABLE_BLOCK
+        if role.is_table
+        else _BYTE_BLOCK
+    )
 
     def size_along(axis: int) -> int | None:
-        return _usual_block(x.shape, axis, has_few_bits) if block_size is ... else block_size
+        return _usual_block(x.shape, axis, most) if block_size is ... else block_size
 
-    axis, *others = _axes(x.shape)
+    axis, *others = _axes(x.shape)[:: -1 if role.has_outputs_first else 1]
     if others and has_few_bits and (size := size_along(axis)) and private.is_eager():
         usual, other = (_coarseness(x, size, each) for each in (axis, *others))
         axis = others[0] if other < _CLEARLY_BETTER * usual else axis
-    return quantize(
-        x, kind, block_size=size_along(axis), axis=axis, scale_dtype=jnp.bfloat16, search=has_few_bits
-    )
+    search = has_few_bits or role.is_table
+    return quantize(x, kind, block_size=size_along(axis), axis=axis, scale_dtype=jnp.bfloat16, search=search)
 
 
 def _axes(shape: tuple[int, ...]) -> list[int]:
@@ -176,11 +194,11 @@ def _axes(shape: tuple[int, ...]) -> list[int]:
     return wide or [max(range(-1, -len(shape), -1), key=shape.__getitem__, default=-1)]
 
 
-def _usual_block(shape: tuple[int, ...], axis: int, has_few_bits: bool) -> int:
+def _usual_block(shape: tuple[int, ...], axis: int, most: int) -> int:
     """The default block size. Axes that a model may merge, such as its heads', get one that divides them."""
-    is_narrow = min(shape[-2:]) < _NARROW
-    most = _BYTE_BLOCK if not has_few_bits else _NARROW_BLOCK if is_narrow else _BLOCK
     dividing = [size for size in range(most, most // 4, -1) if shape[axis] % size == 0]
+    # Kernels are fastest on a power of two.
+    dividing.sort(key=lambda size: size.bit_count() > 1)
     return dividing[0] if len(shape) > 2 and dividing else most
 
 

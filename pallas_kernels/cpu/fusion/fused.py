@@ -1,16 +1,19 @@
 """Runs the routine of a fused problem's core, and puts the prologues and the epilogue on its call."""
 
 import dataclasses
+from typing import Any
 
 import jax
 
-from pallas_kernels.cpu.call import Call, Launcher
+from pallas_kernels.cpu.call import Call, Launcher, Within
 from pallas_kernels.cpu.fusion import epilogues, prologues, sweep
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.planning.routine import Backend
-from pallas_kernels.problems import Fused, Operands, Results, Sweep
+from pallas_kernels.problems import Fused, Operands, Quantized, Results, Sweep
+from pallas_kernels.problems.arrays import plain
+from pallas_kernels.problems.sweep import offset_of
 
 Cores = Backend[Cpu, Launcher]
 
@@ -30,6 +33,7 @@ def launch(
     """Runs the fused problem. If the core gives no finished blocks, the epilogue is a kernel of its own."""
     assert plan.core and plan.blueprint
     core, routine = dataclasses.replace(plan.core, op=plan.op), cores.routine(plan.core)
+    operands = {**operands, **{name: _within_stack(name, operands) for name, _ in problem.stacks}}
     if routine.fuses:
         is_finished = plan.blueprint.split_k == 1 and not plan.left_to_xla
         fusing = _Fusing(
@@ -43,6 +47,16 @@ def launch(
         return results
     terms = {name: operands.get(f"epilogue.{name}", results["result"]) for name in problem.tail.operands}
     return results | sweep.run("sweep", problem.tail, terms, launcher)
+
+
+def _within_stack(name: str, operands: Operands[jax.Array]) -> Any:
+    stack = operands[name]
+    assert isinstance(stack, Quantized)
+    codes, scales = (
+        Within(getattr(stack, part), plain(operands[offset_of(f"{name}.{part}")]))
+        for part in ("codes", "scales")
+    )
+    return Quantized[Any](codes, scales, stack.quantization)
 
 
 def _stored(name: str, prologue: Sweep, operands: Operands[jax.Array], launcher: Launcher) -> jax.Array:

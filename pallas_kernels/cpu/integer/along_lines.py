@@ -113,7 +113,7 @@ class Program(NamedTuple):
         return self._along(add, [[zeros.astype(np.float32)] * len(lines)] * len(rows))
 
     def _prefetch(self, anchor: jax.Array, weights: Quantized[Ref], line: Index, piece: Index) -> jax.Array:
-        """Fetches as much of some later lines as a step reads. They are one stretch, and memory likes it in order."""
+        """Fetches as much of some later lines as a step reads, in their order in memory."""
         layout, done = self.layout, piece * (self.layout.piece * self.layout.partition.columns)
         moves = range(0, layout.lanes * WORD * layout.partition.columns, CACHE_LINE)
         reads = [weights.codes[indexer(line + self.ahead, done // layout.per_byte + move)] for move in moves]

@@ -13,7 +13,7 @@ from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.block_product import Partition
 from pallas_kernels.cpu.matmul.constraints import most_accumulators
 from pallas_kernels.planning import instructions
-from pallas_kernels.planning.device import Cpu
+from pallas_kernels.planning.device import CACHE_LINE, Cpu
 from pallas_kernels.planning.instructions import Instruction
 from pallas_kernels.problems import Product, Quantized, dtypes
 from pallas_kernels.problems.geometry import MAX_AXIS, cdiv, round_up
@@ -27,8 +27,6 @@ _GROUP, _IMAGES_GROUP = 32, 128
 _FEWEST_IN_GROUP = 8  # With fewer, scaling the sums would take as long as multiplying floats.
 _STRIP_VECTORS = 4  # Interleaving four lines gives so many at once.
 _MOST_PARTITION_ROWS, _UNROLL = 8, 8  # Each row has its address in a register.
-_STREAMED_LINES = 4  # Of `[columns, depth]`. They share each load of the activations.
-_STREAMED_WORDS = 2  # Of `[depth, columns]`, between two prefetches.
 _FEW_PARTITIONS = 6  # Under so many, it pays to even out their heights.
 _MOST_ROWS = 256  # In a block. Staging then takes under 2% of the time.
 _BLOCK_BYTES = 128 << 10  # Of codes, or of sums. This block and the next stay in L2.
@@ -90,7 +88,7 @@ class Layout(NamedTuple):
 class Blocks(NamedTuple):
     """A problem's sizes, each with that of a block.
 
-    `sources` are the rows of the activations, and `steps` the blocks along the depth that one program adds up.
+    `sources` are the rows of the activations, and a program adds up `steps` blocks along the depth.
     """
 
     sources: int
@@ -134,7 +132,7 @@ def layout_of(problem: Product, device: Cpu) -> Layout | None:
         streams = rows * WORD * per_byte <= sums and not folds
         strip, piece = read, _GROUP if _is_thin(problem) else max(usual, _GROUP)
     else:
-        streams = rows * _STREAMED_LINES <= sums and (folds or block % read == 0 or read % block == 0)
+        streams = rows * _STRIP_VECTORS <= sums and (folds or block % read == 0 or read % block == 0)
         strip = math.gcd(block * folds, _PIECE if folds else lanes) if streams else _STRIP_VECTORS * lanes
         piece = read if streams else max(usual, read)
     longest = min(_IMAGES_GROUP if form.windows else _GROUP, instruction.longest_sum, piece)
@@ -146,11 +144,12 @@ def layout_of(problem: Product, device: Cpu) -> Layout | None:
     ):
         return None
     if streams:
-        shape = (rows, 1, strip) if sums_lines else (rows, _STREAMED_LINES, lanes)
+        # Memory is fastest when it is read in order. So a step takes only the lines that fill a cache line.
+        shape = (rows, 1, strip) if sums_lines else (rows, CACHE_LINE // device.vector_bytes, lanes)
     else:
         vectors = math.gcd(device.registers // 8, block // lanes * folds)
         shape = _height(rows, min(sums // vectors, _MOST_PARTITION_ROWS)), vectors, lanes
-    unroll = min(group // WORD, _STREAMED_WORDS if streams else _UNROLL)
+    unroll = 1 if streams else min(group // WORD, _UNROLL)
     partition = Partition(*shape, dtypes.INT32, 1, unroll, on_words=instruction)
     is_ragged = depth % piece != 0, columns % strip != 0
     return Layout(
@@ -213,9 +212,9 @@ def blocks_of(problem: Product, layout: Layout, device: Cpu) -> Blocks:
     )
     strip_bytes, downs, splits = layout.strip // layout.per_byte, cdiv(rows, _MOST_ROWS), 1
     if layout.sums_lanes:
-        across, pieces = cdiv(strips, cdiv(_STREAMED_BYTES, strip_bytes * depth)), cdiv(depth, layout.piece)
+        across, pieces = cdiv(strips, cdiv(_BLOCK_BYTES // 2, strip_bytes * depth)), cdiv(depth, layout.piece)
     elif layout.sums_lines and _is_thin(problem):
-        # Memory is nearly twice as fast in one long stretch as in half of each line. So the cores split the depth.
+        # Memory is far faster in one stretch than in a part of each line. So the cores split the depth.
         across = cdiv(strips * strip_bytes, _LONGEST_STRETCH)
         pieces = cdiv(_STREAMED_BYTES * across, strips * strip_bytes * layout.piece)
         programs = (

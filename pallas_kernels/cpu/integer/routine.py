@@ -307,7 +307,7 @@ def _prefetches(problem: Product, layout: Layout, blocks: Blocks) -> tuple[int, 
         math.ceil(nbytes / CACHE_LINE),
         round_up(cdiv(_AHEAD, weights.codes.shape[-1]), partition.columns),
     )
-    vectors = WORD * (partition.unroll if layout.streams else 1) if layout.sums_lines else layout.lanes
+    vectors = WORD if layout.sums_lines else layout.lanes
     reads = max(codes // (vectors * layout.lanes * WORD * layout.per_byte), 1)
     if layout.streams:
         return cdiv(lines, reads), 0, ahead
