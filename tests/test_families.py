@@ -16,9 +16,11 @@ import pytest
 import cubek_jax as ck
 from pallas_kernels import native
 from pallas_kernels.native import targets
+from pallas_kernels.planning import instructions
 from tests import reference
 from tests.checks import assert_close, check, random
 from tests.native.assembly import matmul_assembly
+from tests.test_integer import check_extremes
 
 pytestmark = pytest.mark.slow
 
@@ -66,9 +68,16 @@ def test_matmul_of_floats(dtype):
 def test_matmul_of_bytes(dtype, instruction):
     arrays = random((45, 131), (131, 53), dtype=dtype)
     check("matmul", *arrays, dtype=np.int32)
-    has_it = any(row.depth == 4 for row in native.settings().target.device.dots)
+    has_it = any(row.depth == 4 and row.family == "neon" for row in native.settings().target.device.dots)
     assert has_it or "CUBEK_REQUIRE_SDOT" not in os.environ
     assert (instruction in matmul_assembly(*arrays)) == has_it
+
+
+@pytest.mark.skipif(not instructions.for_codes(native.settings().target.device.dots, 8), reason="no dot")
+@pytest.mark.parametrize(("kind", "rows", "is_transposed"), [("int8", 1, True), ("int4", 7, False)])
+def test_rounded_activations(kind, rows, is_transposed, prefer):
+    prefer("integer")
+    check_extremes(kind, rows, is_transposed)
 
 
 def test_a_forced_tile_of_bf16_pairs():

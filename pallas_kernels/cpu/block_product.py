@@ -74,6 +74,7 @@ class Partition(NamedTuple):
       sums_lanes: whether the lanes run along k, so that each vector ends as one sum.
       loads_ahead: whether each right-hand tile is loaded one column early.
       on_words: for tiles that are words of four bytes, the instruction that multiplies those.
+      is_swapped: whether the left tile is then its first factor.
     """
 
     rows: int
@@ -85,6 +86,7 @@ class Partition(NamedTuple):
     sums_lanes: bool = False
     loads_ahead: bool = False
     on_words: Instruction | None = None
+    is_swapped: bool = False
 
     @property
     def row_length(self) -> int:
@@ -311,7 +313,8 @@ def _step(
             right(j + 1)
         left_tile = left(i, j if shares_columns else 0)
         if partition.on_words:
-            tiles[i][j] = native.add_bytes(partition.on_words, tiles[i][j], right_tile, left_tile)
+            factors = (left_tile, right_tile) if partition.is_swapped else (right_tile, left_tile)
+            tiles[i][j] = native.add_bytes(partition.on_words, tiles[i][j], *factors)
         else:
             tiles[i][j] = lax.add(tiles[i][j], _product(partition, left_tile, right_tile, scales(j)))
     return tiles

@@ -15,7 +15,7 @@ SEGMENT_WORDS = 4  # Shuffles are cheap within 128 bits.
 
 
 def add_bytes(instruction: Instruction, sums: jax.Array, codes: jax.Array, rounded: jax.Array) -> jax.Array:
-    """Adds to each lane's sum the four products of its `codes` with `rounded`, which may be one word for all.
+    """Adds to each lane's sum the four products of its `codes` and `rounded`. Either may be one word for all.
 
     The sums start from zeros, and are in the instruction's own form until `byte_sums` has had them. If that
     form is int32, they may start from anything.

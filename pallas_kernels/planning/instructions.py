@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_kernels.problems import Product
+from pallas_kernels.problems import Product, dtypes
 from pallas_kernels.problems.product import factor_slots
 
 
@@ -20,7 +20,7 @@ class Instruction(NamedTuple):
     Attributes:
       operands, sums: the dtypes that it multiplies, and adds in.
       slots: its speed, as the time that it takes beside one multiply-add of floats.
-      mixes: whether `operands` are only its vector's. What it broadcasts is then int8, from -127 up.
+      mixes: whether `operands` are only its vector's. The other factor is then int8.
     """
 
     operands: str
@@ -60,7 +60,7 @@ class Instruction(NamedTuple):
 
 # Of two for one purpose, a processor uses the later. Arm's bfdot is left out because it rounds to odd.
 # pmaddubsw saturates its pairs of products. Codes of four bits cannot reach that, nor can the magnitudes of
-# bytes, once their signs have moved to the other factor.
+# bytes, once their signs have moved to the other factor, which must not be -128.
 DOTS = (
     Instruction("int16", 2, "int32", "sse", "", "x86.sse2.pmadd.wd"),
     Instruction("int16", 2, "int32", "avx2", "", "x86.avx2.pmadd.wd"),
@@ -96,3 +96,9 @@ def _taking(sums: np.dtype, *factors: np.dtype) -> Mapping[int, Instruction]:
 def for_codes(rows: Sequence[Instruction], bits: int) -> Instruction | None:
     """The fastest of a processor's rows for codes of so many bits, if it has any."""
     return min((row for row in rows if row.takes_codes(bits)), key=lambda row: row.slots, default=None)
+
+
+def for_bytes(rows: Sequence[Instruction], *factors: np.dtype) -> Instruction | None:
+    """The row that multiplies any unsigned byte by any signed one, if the factors are bytes."""
+    are_bytes = all(factor in dtypes.BYTES for factor in factors)
+    return next((row for row in rows if are_bytes and row.mixes and row.operands == "uint8"), None)

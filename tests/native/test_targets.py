@@ -27,7 +27,7 @@ AVX512 = f"{AVX2} avx512f avx512bw avx512vl avx512dq avx512vnni avx512bf16"
 # All that LLVM finds on a Neoverse N1, and part of what Linux lists there.
 N1_FOUND = dict.fromkeys(["aes", "crc", "fp-armv8", "lse", "neon", "sha2"], True)
 N1_LISTED = {"fp", "asimd", "atomics", "fphp", "asimdhp", "asimdrdm", "lrcpc", "asimddp"}
-BYTE_DOTS = tuple(row for row in instructions.DOTS if row.depth == 4)
+BYTE_DOTS = tuple(row for row in instructions.DOTS if row.depth == 4 and row.family == "neon")
 
 
 def x86(cpu, names, hidden=""):

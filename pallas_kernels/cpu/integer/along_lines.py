@@ -93,7 +93,7 @@ class Program(NamedTuple):
 
             tiles = [list(row) for row in tiles]
             for j, line in enumerate(lines):
-                words = staging.words_of(layout, weights.codes, line, None, piece * layout.piece)
+                words = staging.words_of(layout, weights, line, None, piece * layout.piece)
                 words = words if j else self._prefetch(words, weights, first, piece)
                 planes, scales = (
                     staging.planes(layout, words),
@@ -130,7 +130,7 @@ class Program(NamedTuple):
         layout, block = self.layout, self.layout.block
         count, row = (
             cdiv(layout.piece, block) if block else 1,
-            0 if layout.has_one_scale else self.first + line,
+            0 if layout.scaling and layout.scaling.is_uniform else self.first + line,
         )
         start = piece * count // cdiv(block, layout.piece) if block else 0
         scales = weights.scales[indexer(row, span(start, count))].astype(np.float32)

@@ -47,6 +47,7 @@ from pallas_kernels.language.indices import (
     steps,
 )
 from pallas_kernels.problems import dtypes
+from pallas_kernels.support.compat.private import Slice
 
 
 class Axis(NamedTuple):
@@ -97,7 +98,7 @@ def kernel(
     lines = steps(rows, layout.partition.rows) * layout.partition.rows
 
     def clear(strip: Index, row: Index) -> None:
-        sums[indexer(strip, row)] = jnp.zeros(layout.strip, np.float32)
+        sums[indexer(strip, row)] = jnp.zeros(layout.strip, sums.dtype)
 
     def multiply(strip: Index, piece: Index) -> None:
         inside = piece * layout.piece, strip * layout.strip
@@ -166,7 +167,8 @@ class _Stage:
 
         def read(name: str) -> None:
             own = dataclasses.replace(self, stager=self.stager._replace(weights=self.inputs[name]))
-            own.stager.scales(self.scratch["scales"])
+            if layout.scaling:
+                own.stager.scales(self.scratch["scales"])
             if layout.streams:
                 own._multiply(0, sources(0))
             else:
@@ -242,20 +244,21 @@ class _Stage:
                 partition, tiles, lhs, rhs, rows, words, (0, 0, first), (first, 0), prefetch
             )
             vectors = [span(column + j * lanes, lanes) for j in range(partition.columns)]
-            scales = [
-                1 / LIFT
-                if layout.folds
-                else self.scratch["scales"][indexer(group * layout.group // layout.span, own)]
-                for own in vectors
-            ]
+            scales = [self._scales(group, vector) for vector in vectors]
             for i, (place, start, own) in enumerate(zip(places, starts, tiles, strict=True)):
                 factor = lax.bitcast_convert_type(entry(place, rounding.scales), np.float32)
                 for tile, scale, vector in zip(own, scales, vectors, strict=True):
                     exact = tile if is_whole else native.byte_sums(instruction, tile) + start
                     # In this order nothing overflows or is flushed, unless the result would be.
-                    self.scratch["sums"][indexer(self.strip, row + i, vector)] += (
-                        exact.astype(np.float32) * scale * factor
-                    )
+                    added = exact if scale is None else exact.astype(np.float32) * scale * factor
+                    self.scratch["sums"][indexer(self.strip, row + i, vector)] += added
 
         groups = steps(self.stager.terms, layout.group)
         loops.each(Traced(native.prefetch_queued(int32(groups), int32(self.schedule.panel_lines))), add_group)
+
+    def _scales(self, group: Index, columns: Index | Slice) -> jax.typing.ArrayLike | None:
+        """What the weights' side multiplies a group's sums by."""
+        layout = self.layout
+        if not layout.scaling or layout.folds:
+            return 1 / LIFT if layout.folds else None
+        return self.scratch["scales"][indexer(group * layout.group // layout.span, columns)]

@@ -17,6 +17,7 @@ from pallas_kernels.cpu.integer.layout import WORD, Layout
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Ref, Refs, extent, indexer, int32, span, steps
 from pallas_kernels.planning.instructions import Instruction
+from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.geometry import cdiv
 
 _LARGEST = 127  # -128 is left out, since some instructions negate these bytes.
@@ -41,10 +42,8 @@ class Rounding(NamedTuple):
 
     @staticmethod
     def of(layout: Layout) -> "Rounding":
-        per_byte, offset = 1 if layout.sums_lines else layout.per_byte, layout.instruction.offset(layout.bits)
-        return Rounding(
-            layout.instruction, layout.lanes, layout.piece, layout.group, per_byte, offset, layout.sums_lanes
-        )
+        sizes = layout.lanes, layout.piece, layout.group, 1 if layout.sums_lines else layout.per_byte
+        return Rounding(layout.instruction, *sizes, layout.offset, layout.sums_lanes)
 
     @property
     def sums(self) -> int:
@@ -65,36 +64,40 @@ class Rounding(NamedTuple):
         return self.starts + self.sums
 
     def store(self, values: jax.Array, ref: Ref, *place: Index) -> None:
-        """Rounds a piece of f32s into `ref[*place]`."""
-        groups = values.reshape(-1, self.group)
-        # As integers, magnitudes are in order and a NaN is the largest. It, or an infinity, gets the scale.
-        magnitudes = (_bits(groups) & np.int32(2**31 - 1)).max(1)
-        largest = lax.bitcast_convert_type(jnp.maximum(magnitudes, _LEAST.view(np.int32)), np.float32)
-        factors = lax.broadcast_in_dim(_LARGEST / largest, groups.shape, [0])
-        rounded = _bits(groups * factors + _ROUNDER).astype(np.int8).reshape(-1, WORD, self.per_byte)
-        words = _bits(rounded.transpose((2, 0, 1) if self.by_lanes else (0, 2, 1)).reshape(-1, WORD))
-        totals = self._offset_times(words).reshape((-1, self.sums) if self.by_lanes else (self.sums, -1))
-        scales = lax.broadcast_in_dim(
-            largest * np.float32(1 / _LARGEST), (len(groups), self.sums // len(groups)), [0]
-        )
+        """Writes a piece of f32s to `ref[*place]`, or of bytes, which stay as they are and need no scales."""
+        if dtypes.is_float(values.dtype):
+            values, scales = _rounded(values.reshape(-1, self.group))
+            repeated = lax.broadcast_in_dim(scales, (len(scales), self.sums // len(scales)), [0])
+            ref[indexer(*place, span(self.scales, self.sums))] = _bits(repeated.ravel())
+        order = (2, 0, 1) if self.by_lanes else (0, 2, 1)
+        words = _bits(values.reshape(-1, WORD, self.per_byte).transpose(order).reshape(-1, WORD))
+        offsets = self._offset_times(words, is_signed=values.dtype == np.int8)
+        by_sums = offsets.reshape(-1, self.sums).T if self.by_lanes else offsets.reshape(self.sums, -1)
         ref[indexer(*place, span(0, self.scales))] = words
-        ref[indexer(*place, span(self.scales, self.sums))] = _bits(scales.ravel())
-        ref[indexer(*place, span(self.starts, self.sums))] = -totals.sum(
-            int(not self.by_lanes), dtype=np.int32
-        )
+        ref[indexer(*place, span(self.starts, self.sums))] = -by_sums.sum(1, dtype=np.int32)
 
-    def _offset_times(self, words: jax.Array) -> jax.Array:
-        """The sum of each word's bytes, times the offset."""
-        whole = jnp.concatenate(
-            [words] * cdiv(self.lanes, len(words))
-        )  # The instruction takes whole vectors.
-        zeros, offsets = jnp.zeros_like(whole), jnp.full_like(whole, in_each_byte(self.offset))
-        sums = native.byte_sums(self.instruction, native.add_bytes(self.instruction, zeros, offsets, whole))
-        return (sums if self.offset else zeros)[: len(words)]
+    def _offset_times(self, words: jax.Array, is_signed: bool) -> jax.Array:
+        """The sum of each word's bytes, times the offset. The instruction takes only whole vectors."""
+        if not self.offset:
+            return jnp.zeros_like(words)
+        whole = jnp.concatenate([words] * cdiv(self.lanes, len(words)))
+        offsets = jnp.full_like(whole, in_each_byte(self.offset))
+        factors = (offsets, whole) if is_signed else (whole, offsets)
+        sums = native.add_bytes(self.instruction, jnp.zeros_like(whole), *factors)
+        return native.byte_sums(self.instruction, sums)[: len(words)]
+
+
+def _rounded(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The bytes of each group, and its scale."""
+    # As integers, magnitudes are in order and a NaN is the largest. It, or an infinity, gets the scale.
+    magnitudes = (_bits(groups) & np.int32(2**31 - 1)).max(1)
+    largest = lax.bitcast_convert_type(jnp.maximum(magnitudes, _LEAST.view(np.int32)), np.float32)
+    factors = lax.broadcast_in_dim(_LARGEST / largest, groups.shape, [0])
+    return _bits(groups * factors + _ROUNDER).astype(np.int8), largest * np.float32(1 / _LARGEST)
 
 
 def in_each_byte(number: int) -> np.int32:
-    return np.full(WORD, number, np.uint8).view(np.int32)[0]
+    return np.full(WORD, number % 256, np.uint8).view(np.int32)[0]
 
 
 def _bits(x: jax.Array) -> jax.Array:
@@ -125,7 +128,8 @@ def kernel(
     rows, pieces = extent(sizes.rows, first, sizes.block), steps(sizes.depth, length)
 
     def write(row: Index, piece: Index) -> None:
-        values = inputs["x"][indexer(row, span(piece * length, length))].astype(np.float32)
+        values = inputs["x"][indexer(row, span(piece * length, length))]
+        values = values.astype(np.float32) if dtypes.is_float(values.dtype) else values
         values = existing(values, sizes.depth - piece * length) if sizes.is_ragged else values
         if isinstance(rounding, int):
             result[indexer(piece, row)] = values

@@ -50,7 +50,7 @@ class Stager(NamedTuple):
     """Stages a piece, of which so many `terms` exist. It has all the scales, and a block of the codes."""
 
     layout: Layout
-    weights: Quantized[Ref]
+    weights: Quantized[Ref] | Ref
     depth: Corner
     columns: Corner
     terms: Index
@@ -59,8 +59,7 @@ class Stager(NamedTuple):
         """The row of the stage that starts at a word, from `[depth, columns]`. So it is a `Source` too."""
         first = self.depth.inside + starts[0] * WORD
         lines = [
-            words_of(self.layout, self.weights.codes, first + i, None, self.columns.inside)
-            for i in range(WORD)
+            words_of(self.layout, self.weights, first + i, None, self.columns.inside) for i in range(WORD)
         ]
         pairs = zip(
             native.interleave(lines[0], lines[1], 8), native.interleave(lines[2], lines[3], 8), strict=True
@@ -82,7 +81,7 @@ class Stager(NamedTuple):
         def transpose(vector: Index, part: Index) -> None:
             square = words_of(
                 layout,
-                self.weights.codes,
+                self.weights,
                 self.columns.inside + vector * lanes,
                 lanes,
                 self.depth.inside + part * read,
@@ -104,20 +103,18 @@ class Stager(NamedTuple):
 
     def scales(self, stage: Ref) -> None:
         """Stores f32s, in a row for each span: one for each column, or if it folds for each term."""
-        layout = self.layout
+        layout, is_uniform = self.layout, self.layout.scaling and self.layout.scaling.is_uniform
         coarse, fine = (self.columns, self.depth) if layout.folds else (self.depth, self.columns)
         length = layout.piece if layout.folds else layout.strip
         is_transposed = layout.sums_lines == layout.folds  # Whether the blocks lie along the lines.
 
         def read(first: Index, count: int, start: Index, size: int) -> jax.Array:
-            entries = span(first, count), span(0, 1) if layout.has_one_scale else span(start, size)
+            entries = span(first, count), span(0, 1) if is_uniform else span(start, size)
             scales = self.weights.scales[indexer(*entries[:: -1 if is_transposed else 1])]
             scales = (
-                (scales.ravel().astype(np.float32).reshape(scales.shape)).T
-                if is_transposed
-                else scales.astype(np.float32)
-            )
-            return jnp.broadcast_to(scales, (count, size))
+                scales.ravel().astype(np.float32).reshape(scales.shape)
+            )  # Short rows share their vectors.
+            return jnp.broadcast_to(scales.T if is_transposed else scales, (count, size))
 
         def place(number: Index) -> Index:
             return (coarse.whole + number * layout.span) // layout.block if layout.block else 0
@@ -137,15 +134,18 @@ class Stager(NamedTuple):
             loops.each(layout.spans, copy)
 
 
-def words_of(layout: Layout, codes: Ref, line: Index, lines: int | None, code: Index) -> jax.Array:
+def words_of(
+    layout: Layout, weights: Quantized[Ref] | Ref, line: Index, lines: int | None, code: Index
+) -> jax.Array:
     """A vector of words from each line, from that of a code on."""
+    codes = weights.codes if isinstance(weights, Quantized) else weights
     raw = codes[indexer(span(line, lines), span(code // layout.per_byte, layout.lanes * WORD))]
     return lax.bitcast_convert_type(raw.reshape(*raw.shape[:-1], -1, WORD), np.int32)
 
 
 def planes(layout: Layout, words: jax.Array) -> list[jax.Array]:
     """Each byte's first code in a byte of its own, then its second, and so on, with the offset added."""
-    bits, offset = layout.bits, layout.instruction.offset(layout.bits)
+    bits, offset = layout.bits, abs(layout.offset)
     shifts, mask = range(0, 8, bits), in_each_byte(2**bits - 1)
     words = words ^ in_each_byte(sum(offset << shift for shift in shifts)) if offset else words
     return (
