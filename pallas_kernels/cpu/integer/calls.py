@@ -25,7 +25,7 @@ from pallas_kernels.problems.geometry import cdiv, round_up
 
 F32, I32 = dtypes.FLOAT32, dtypes.INT32
 
-ROUNDING_CYCLES = 4.0  # For a vector of activations, on a core with two multipliers.
+ROUNDING_CYCLES = 7.0  # For a vector of activations, on a core with two multipliers.
 _ROWS_LIKE_STAGING = 4  # Multiplying so many takes as long.
 _AHEAD = 8 << 10  # In bytes: more than memory delivers while it finds one line.
 

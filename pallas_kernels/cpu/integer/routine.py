@@ -22,8 +22,10 @@ from pallas_kernels.problems import Array, Operands, Product, Quantized, Results
 from pallas_kernels.problems.arrays import plain
 from pallas_kernels.problems.geometry import cdiv, round_up
 
-# In cycles, on a core with two multipliers: to stage a vector of words, and to scale a vector of sums.
-_STAGING, _SCALING = 1.5, 1.2
+# In cycles on a core with two multipliers, set by hand on Zen 5: to stage a vector of words, and to scale a
+# vector of sums into memory or into a register.
+_STAGING, _SCALING, _SCALING_IN_REGISTERS = 1.5, 2.5, 1.0
+_LOADS = 1.15  # They slow the multiplying by this factor.
 
 
 def accepts(problem: Product, blueprint: Blueprint | None, device: Cpu) -> bool:
@@ -102,12 +104,12 @@ def cost(problem: Product, plan: Plan, device: Cpu) -> float:
     )
     vectors = round_up(blocks.columns[0], layout.strip) / layout.lanes
     tiles = vectors * terms / WORD
-    scaled = rows * tiles / (layout.per_byte if layout.sums_lanes else layout.group // WORD)
+    scaling = _SCALING_IN_REGISTERS / layout.per_byte if layout.sums_lanes else _SCALING * WORD / layout.group
     rounded = blocks.sources * round_up(blocks.depth[0], layout.piece) / layout.lanes
     rounded += rows * terms * vectors / layout.span if layout.folds else 0
     staged = tiles * blocks.grid[1] * (not layout.sums_lanes) * (1 + (layout.folds and layout.sums_lines))
-    others = staged * _STAGING + scaled * _SCALING + rounded * calls.ROUNDING_CYCLES
-    arithmetic = (rows * tiles * layout.instruction.slots + 2 * others) / device.multipliers
+    others = staged * _STAGING + rows * tiles * scaling + rounded * calls.ROUNDING_CYCLES
+    arithmetic = (rows * tiles * layout.instruction.slots * _LOADS + 2 * others) / device.multipliers
     reading = problems.nbytes(problem) / MEMORY_BYTES_PER_CYCLE
     return speeds.parallel(speeds.overlapping(arithmetic, reading), math.prod(blocks.grid[:3]), device.cores)
 
