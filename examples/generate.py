@@ -36,7 +36,9 @@ class Chat:
     def __init__(self, config: llama.Config, weights: llama.Weights) -> None:
         self.weights, self.cache, self.length = weights, llama.empty_cache(config, _SLOTS), 0
         self.model = ck.jit(
-            lambda small, *others: llama.apply(config, ck.dequantize(small), *others), donate_argnums=1
+            lambda small, *others: llama.apply(config, ck.dequantize(small), *others),
+            activations="int8",
+            donate_argnums=1,
         )
 
     def read(self, tokens: Sequence[int]) -> int:

@@ -62,10 +62,10 @@ def rounded(x, w, **options):
 
 
 def on_the_grid(*shape, seed=0):
-    """Activations that bytes hold exactly: each eight have 127 times a power of two that is the row's own."""
+    """Activations that bytes hold exactly: each four have 127 times a power of two that is the row's own."""
     rng = np.random.default_rng(seed)
     x = rng.integers(-127, 128, shape).astype(np.float32)
-    x[..., ::8] = rng.choice([-127, 127], x[..., ::8].shape)
+    x[..., ::4] = rng.choice([-127, 127], x[..., ::4].shape)
     return x * np.float32(2.0) ** rng.integers(-9, 9, (*shape[:-1], 1)).astype(np.float32)
 
 
@@ -210,6 +210,20 @@ def test_each_row_keeps_its_own_magnitude_and_its_own_nan(axis, is_transposed):
     sized[0, 199], sized[1, 3], sized[2, 64] = np.nan, np.inf, -np.inf
     special = function(sized, w)
     assert not np.isfinite(special[:3]).any() and (special[3] == actual[3]).all()
+
+
+@pytest.mark.parametrize(("rows", "axis"), [(1, 0), (9, 0), (9, 1)])
+def test_an_outlier_leaves_its_neighbours_their_digits(rows, axis):
+    x, w = random((rows, 256), (256, 128))
+    w[70], plain = 0, x.copy()
+    w, x[0, 70] = (
+        ck.quantize(w + (axis == 1) * (np.arange(256) == 70)[:, None], "int8", block_size=128, axis=axis),
+        1000,
+    )
+    function, exact = jax.jit(lambda *both: rounded(*both)), x @ np.asarray(w, np.float64)
+    actual = function(x, w)
+    assert np.linalg.norm(actual[0] - exact[0]) < 0.02 * np.linalg.norm(plain[0] @ np.asarray(w))
+    np.testing.assert_array_equal(actual[1:], function(plain, w)[1:])
 
 
 def model(weights, x):

@@ -1,14 +1,11 @@
-"""GPT-2 under `quantize_tree`'s defaults: its bytes, its perplexity, its memory and its speed of decoding.
+"""GPT-2 under `quantize_tree`'s defaults: its bytes, its memory and its speed of decoding.
 
 python -m benchmarks.quantized.models --peers=onnx
 
-The weights are downloaded from Hugging Face. Unless `--text` names a file, the text is from Python's language
-reference, which comes with Python.
+The weights are downloaded from Hugging Face.
 """
 
 import functools
-import pathlib
-import pydoc_data.topics
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -20,17 +17,15 @@ from absl import app, flags, logging
 
 import cubek_jax as ck
 from benchmarks import harness, machine
+from benchmarks.quantized import perplexity
 from examples import gpt2
 
 MODELS = flags.DEFINE_list("models", ["distilbert/distilgpt2", "openai-community/gpt2"], "Names on the hub.")
-TEXT = flags.DEFINE_string("text", None, "A file in UTF-8, for the perplexity.")
-WINDOWS = flags.DEFINE_integer("windows", 8, "The stretches of 512 tokens that are scored.", lower_bound=0)
 OUT_IN = flags.DEFINE_bool(
     "out_in", False, "Whether to store the layers' weights transposed, as PyTorch does."
 )
 
-_TOPICS = "objects", "execmodel", "exceptions", "naming", "calls", "import", "customization"
-_WINDOW, _PROMPT, _GENERATED = 512, 32, 64
+_PROMPT, _GENERATED = 32, 64
 _AGREEING = 8  # The first tokens, which two ways to run the same weights must share.
 
 
@@ -40,12 +35,6 @@ def _turned(weights: gpt2.Weights) -> gpt2.Weights:
 
 def _apply(weights: gpt2.Weights, *others: Any) -> tuple[jax.Array, gpt2.Cache]:
     return gpt2.apply(_turned(ck.dequantize(weights)), *others)
-
-
-@ck.jit
-def _surprise(weights: gpt2.Weights, tokens: jax.Array) -> jax.Array:
-    logits, _ = _apply(weights, gpt2.empty_cache(weights, len(tokens)), tokens, 0)
-    return -jax.nn.log_softmax(logits)[np.arange(len(tokens) - 1), tokens[1:]].mean()
 
 
 def _by_onnx(
@@ -74,14 +63,12 @@ def _rates(generators: dict[str, Callable[[], Iterator[int]]]) -> dict[str, floa
     }
 
 
-def report(name: str, text: str) -> None:
+def report(name: str) -> None:
     published, tokenizer = gpt2.download(name)
-    tokens, weights = np.array(tokenizer.encode(text).ids, np.int32), _turned(published)
-    if len(tokens) < max(WINDOWS.value * _WINDOW, _PROMPT):
-        raise app.UsageError(f"the text has only {len(tokens)} tokens; lower --windows")
-    windows, prompt = tokens[: WINDOWS.value * _WINDOW].reshape(-1, _WINDOW), tokens[:_PROMPT].tolist()
+    prompt, weights = list(tokenizer.encode(perplexity.reference()).ids[:_PROMPT]), _turned(published)
     trees = {"f32": weights} | {kind: ck.quantize_tree(weights, kind) for kind in ("int8", "int4")}
     plain, fused = (jit(_apply, donate_argnums=1) for jit in (jax.jit, ck.jit))
+    rounding = ck.jit(_apply, activations="int8", donate_argnums=1)
     generators: dict[str, Callable[[], Iterator[int]]] = {
         "f32 by jax.jit": functools.partial(gpt2.generate, plain, weights, prompt, _GENERATED)
     }
@@ -92,6 +79,10 @@ def report(name: str, text: str) -> None:
             next(expected) != token for token, _ in zip(generators[kind](), range(_AGREEING), strict=False)
         ):
             sys.exit(f"{name} in {kind} gives other tokens than plain JAX does with its floats")
+        if kind != "f32":
+            generators[f"{kind}, rounded"] = functools.partial(
+                gpt2.generate, rounding, tree, prompt, _GENERATED
+            )
         if kind != "f32" and "onnx" in harness.peers():
             from benchmarks.quantized import onnx_peer
 
@@ -104,18 +95,14 @@ def report(name: str, text: str) -> None:
     print(name)
     for label, rate in rates.items():
         print(f"  {label:31} {rate:6.1f} tokens/s, {rate / rates['f32 by jax.jit']:.2f}x: {texts[label]!r}")
-    perplexities = {}
     for kind, tree in trees.items():
-        step: Any = fused.lower(tree, gpt2.empty_cache(tree, _PROMPT + _GENERATED), tokens[:1], 0).compile()
+        step: Any = fused.lower(
+            tree, gpt2.empty_cache(tree, _PROMPT + _GENERATED), np.zeros(1, np.int32), 0
+        ).compile()
         cells = [
             f"{sum(leaf.nbytes for leaf in jax.tree.leaves(tree)) / 1e6:5.1f} MB of weights",
             f"{step.memory_analysis().temp_size_in_bytes / 1e6:.2f} MB of temporaries in a step",
         ]
-        if len(windows):
-            perplexities[kind] = np.exp(np.mean([_surprise(tree, window) for window in windows]))
-            cells.append(
-                f"perplexity {perplexities[kind]:.2f}, {perplexities[kind] / perplexities['f32'] - 1:+.1%}"
-            )
         print(f"  {kind:4}", " | ".join(cells), flush=True)
 
 
@@ -123,11 +110,9 @@ def main(argv: Sequence[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"unexpected arguments {argv[1:]}")
     logging.set_verbosity(logging.WARNING)
-    reference = " ".join(word for topic in _TOPICS for word in pydoc_data.topics.topics[topic].split())
-    text = pathlib.Path(TEXT.value).read_text("utf-8-sig") if TEXT.value else reference
     print(f"{machine.describe()}; {machine.peak()}")
     for name in MODELS.value:
-        report(name, text)
+        report(name)
 
 
 if __name__ == "__main__":

@@ -42,6 +42,7 @@ from pallas_kernels.language.indices import (
     extent,
     indexer,
     int32,
+    maximum,
     minimum,
     span,
     steps,
@@ -232,14 +233,14 @@ class _Stage:
 
         prefetch = (lambda _, anchor: self._prefetch(anchor)) if layout.streams else None
 
-        def add_group(group: Index) -> None:
+        def add_group(record: Index, group: Index) -> None:
             def entry(place: tuple[Index, Index], first: int) -> jax.Array:
-                return jnp.broadcast_to(rounded[indexer(*place, first + group)], lanes)
+                return jnp.broadcast_to(rounded[indexer(*place, record + first + group)], lanes)
 
             starts = [entry(place, rounding.starts) for place in places]
             is_whole = instruction.sums == "int32"
             tiles = [[start] * partition.columns for start in starts] if is_whole else partition.zeros()
-            rows, first = [(*place, 0) for place in places], group * words
+            rows, first = [(*place, record) for place in places], group * words
             tiles = block_product.along(
                 partition, tiles, lhs, rhs, rows, words, (0, 0, first), (first, 0), prefetch
             )
@@ -254,7 +255,16 @@ class _Stage:
                     self.scratch["sums"][indexer(self.strip, row + i, vector)] += added
 
         groups = steps(self.stager.terms, layout.group)
-        loops.each(Traced(native.prefetch_queued(int32(groups), int32(self.schedule.panel_lines))), add_group)
+        counts: list[Index] = [
+            Traced(rounded[indexer(*place, rounding.records)]) for place in places if layout.refines
+        ]
+        records = native.prefetch_queued(
+            int32(functools.reduce(maximum, counts or [1])), int32(self.schedule.panel_lines)
+        )
+        loops.each(
+            Traced(records),
+            lambda number: loops.each(groups, functools.partial(add_group, number * rounding.record)),
+        )
 
     def _scales(self, group: Index, columns: Index | Slice) -> jax.typing.ArrayLike | None:
         """What the weights' side multiplies a group's sums by."""

@@ -22,8 +22,7 @@ from pallas_kernels.problems.quantization import KINDS
 
 WORD = 4  # The bytes in a lane, which one instruction multiplies and adds up.
 _PIECE = 128  # A stage of so many terms stays in L1.
-# The most activations that share a scale. Language models have channels a thousand times the others, and each
-# costs its group their digits. Images have none such.
+# The most activations that share a scale. A language model's channels differ far more than an image's.
 _GROUP, _IMAGES_GROUP = 32, 128
 _FEWEST_IN_GROUP = 8  # With fewer, scaling the sums would take as long as multiplying floats.
 _STRIP_VECTORS = 4  # Interleaving four lines gives so many at once.
@@ -53,6 +52,7 @@ class Layout(NamedTuple):
       offset: what is added to each code, so that the instruction can take it.
       scaling: None where bytes multiply bytes, exactly.
       sums_lines: whether the codes lie as `[depth, columns]`, and not as `[columns, depth]`.
+      refines: whether a group with an outlier is rounded a second time.
       is_ragged: whether the last piece, and whether the last strip, overhangs the codes.
     """
 
@@ -63,6 +63,7 @@ class Layout(NamedTuple):
     scaling: Scaling | None
     sums_lines: bool
     streams: bool
+    refines: bool
     group: int
     piece: int
     strip: int
@@ -187,9 +188,10 @@ def _laid_out(
         shape = _height(rows, min(most_sums // vectors, _MOST_ROWS)), vectors, lanes
     unroll, is_swapped = 1 if streams else min(group // WORD, _UNROLL), problem.x.dtype == np.uint8
     partition = Partition(*shape, dtypes.INT32, 1, unroll, on_words=instruction, is_swapped=is_swapped)
+    refines = bool(scaling) and not problem.form.windows and (sums_lines or not streams)
     is_ragged = depth % piece != 0, columns % strip != 0
     return Layout(
-        partition, lanes, bits, offset, scaling, sums_lines, streams, group, piece, strip, is_ragged
+        partition, lanes, bits, offset, scaling, sums_lines, streams, refines, group, piece, strip, is_ragged
     )
 
 

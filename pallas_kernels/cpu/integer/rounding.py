@@ -2,6 +2,10 @@
 
 A rounded piece is int32s: its words of four bytes, then the scale of each sum as the bits of an f32, and then
 what each sum must start from to undo the offset of the codes. A sum is a group's, or `by_lanes` a lane's.
+
+One outlier would cost the rest of its group all their digits. A lane's group is too small for that to matter.
+Otherwise a record ends in the number of records. A piece with an outlier has a second one, of what the first
+has left over.
 """
 
 from typing import NamedTuple
@@ -25,6 +29,8 @@ _LARGEST = 127  # -128 is left out, since some instructions negate these bytes.
 _LEAST = np.float32(2.0**-119)
 # Added to a small number, it leaves the nearest integer in the lowest bits.
 _ROUNDER = np.float32(1.5 * 2**23)
+_OUTLIER = 4  # It is so many times all the others in its group together. GPT-2's last layer has several such.
+_FINER = np.float32(2 * _LARGEST)  # What is left over is at most half a step.
 # Folded activations are so many times too large, so that none is flushed where its product would not be.
 LIFT = np.float32(2**7)
 
@@ -39,16 +45,18 @@ class Rounding(NamedTuple):
     per_byte: int
     offset: int
     by_lanes: bool
+    refines: bool
 
     @staticmethod
     def of(layout: Layout) -> "Rounding":
-        sizes = layout.lanes, layout.piece, layout.group, 1 if layout.sums_lines else layout.per_byte
-        return Rounding(layout.instruction, *sizes, layout.offset, layout.sums_lanes)
+        per_byte = 1 if layout.sums_lines else layout.per_byte
+        sizes = layout.lanes, layout.piece, WORD * per_byte if layout.sums_lanes else layout.group, per_byte
+        return Rounding(layout.instruction, *sizes, layout.offset, layout.sums_lanes, layout.refines)
 
     @property
     def sums(self) -> int:
         """The int32 sums that a piece makes with a column."""
-        return self.piece // (WORD * self.per_byte if self.by_lanes else self.group)
+        return self.piece // self.group
 
     @property
     def scales(self) -> int:
@@ -60,21 +68,55 @@ class Rounding(NamedTuple):
         return self.scales + self.sums
 
     @property
-    def length(self) -> int:
+    def records(self) -> int:
+        """Where their number lies."""
         return self.starts + self.sums
+
+    @property
+    def record(self) -> int:
+        return self.records + self.refines
+
+    @property
+    def length(self) -> int:
+        return self.record * (1 + self.refines)
 
     def store(self, values: jax.Array, ref: Ref, *place: Index) -> None:
         """Writes a piece of f32s to `ref[*place]`, or of bytes, which stay as they are and need no scales."""
-        if dtypes.is_float(values.dtype):
-            values, scales = _rounded(values.reshape(-1, self.group))
-            repeated = lax.broadcast_in_dim(scales, (len(scales), self.sums // len(scales)), [0])
-            ref[indexer(*place, span(self.scales, self.sums))] = _bits(repeated.ravel())
-        order = (2, 0, 1) if self.by_lanes else (0, 2, 1)
-        words = _bits(values.reshape(-1, WORD, self.per_byte).transpose(order).reshape(-1, WORD))
-        offsets = self._offset_times(words, is_signed=values.dtype == np.int8)
-        by_sums = offsets.reshape(-1, self.sums).T if self.by_lanes else offsets.reshape(self.sums, -1)
-        ref[indexer(*place, span(0, self.scales))] = words
-        ref[indexer(*place, span(self.starts, self.sums))] = -by_sums.sum(1, dtype=np.int32)
+
+        def put(start: int, numbers: jax.Array) -> None:
+            ref[indexer(*place, span(start, len(numbers)))] = _bits(numbers)
+
+        def put_bytes(start: int, rounded: jax.Array) -> None:
+            order = (2, 0, 1) if self.by_lanes else (0, 2, 1)
+            words = _bits(rounded.reshape(-1, WORD, self.per_byte).transpose(order).reshape(-1, WORD))
+            offsets = self._offset_times(words, is_signed=rounded.dtype == np.int8)
+            by_sums = offsets.reshape(-1, self.sums).T if self.by_lanes else offsets.reshape(self.sums, -1)
+            put(start, words)
+            put(start + self.starts, -by_sums.sum(1, dtype=np.int32))
+
+        def put_rest() -> None:
+            rest = values * factors - (shifted - _ROUNDER)
+            put_bytes(self.record, _bits(rest * _FINER + _ROUNDER).astype(np.int8))
+            put(self.record + self.scales, scales * np.float32(1 / _FINER))
+
+        if not dtypes.is_float(values.dtype):
+            return put_bytes(0, values)
+        # As integers, magnitudes are in order and a NaN is the largest. It, or an infinity, gets the scale.
+        magnitudes = (_bits(values) & np.int32(2**31 - 1)).reshape(-1, self.group)
+        largest = _floats(jnp.maximum(magnitudes.max(1), _LEAST.view(np.int32)))
+        factors = lax.broadcast_in_dim(_LARGEST / largest, magnitudes.shape, [0]).ravel()
+        shifted, scales = values * factors + _ROUNDER, largest * np.float32(1 / _LARGEST)
+        put_bytes(0, _bits(shifted).astype(np.int8))
+        put(self.scales, scales)
+        if self.refines:
+            others = _floats(magnitudes).sum(1) - largest
+            has_outlier = (others > 0) & (others * _OUTLIER < largest)
+            ref[indexer(*place, self.records)] = has_outlier.any().astype(np.int32) + 1
+            lax.cond(
+                has_outlier.any(),
+                put_rest,
+                lambda: put(self.record + self.scales, jnp.zeros(2 * self.sums, np.int32)),
+            )
 
     def _offset_times(self, words: jax.Array, is_signed: bool) -> jax.Array:
         """The sum of each word's bytes, times the offset. The instruction takes only whole vectors."""
@@ -87,21 +129,16 @@ class Rounding(NamedTuple):
         return native.byte_sums(self.instruction, sums)[: len(words)]
 
 
-def _rounded(groups: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The bytes of each group, and its scale."""
-    # As integers, magnitudes are in order and a NaN is the largest. It, or an infinity, gets the scale.
-    magnitudes = (_bits(groups) & np.int32(2**31 - 1)).max(1)
-    largest = lax.bitcast_convert_type(jnp.maximum(magnitudes, _LEAST.view(np.int32)), np.float32)
-    factors = lax.broadcast_in_dim(_LARGEST / largest, groups.shape, [0])
-    return _bits(groups * factors + _ROUNDER).astype(np.int8), largest * np.float32(1 / _LARGEST)
-
-
 def in_each_byte(number: int) -> np.int32:
     return np.full(WORD, number % 256, np.uint8).view(np.int32)[0]
 
 
 def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, np.int32)
+
+
+def _floats(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, np.float32)
 
 
 def existing(values: jax.Array, count: Index) -> jax.Array:
