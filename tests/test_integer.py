@@ -267,9 +267,11 @@ def test_projections_share_their_rounding():
     assert sum("cubek_rounding" in line for line in text.splitlines()) == 1
 
 
-@pytest.mark.parametrize("way", ["grad inside", "grad outside", "jvp inside", "jvp outside", "op"])
+@pytest.mark.parametrize(
+    "way", ["grad inside", "grad outside", "grad of a closure", "jvp inside", "jvp outside", "grad of an op"]
+)
 def test_derivatives_are_those_of_the_unrounded_product(way):
-    weights, x = model_arguments()
+    (weights, x), jit = model_arguments(), ck.jit(activations="int8")
 
     def derivative(function):
         if "jvp" in way:
@@ -277,14 +279,20 @@ def test_derivatives_are_those_of_the_unrounded_product(way):
         return jax.grad(lambda x: (function(x) * jnp.cos(lax.stop_gradient(x))).sum())
 
     def plain(x):
-        return x @ ck.dequantize(weights)["up"]
+        return jnp.tanh(x @ ck.dequantize(weights)["up"])
 
-    if way == "op":
-        actual = derivative(lambda x: rounded(x, weights["up"]))(x)
-    else:
-        jit = ck.jit(activations="int8")
-        actual = (jit(derivative(plain)) if "inside" in way else derivative(jit(plain)))(x)
-    assert layers.errors(actual, derivative(plain)(x)).max() < 1e-5
+    functions = {
+        "inside": jit(derivative(plain)),
+        "outside": derivative(jit(plain)),
+        "closure": derivative(lambda x: jit(lambda: plain(x))()),
+        "op": derivative(lambda x: rounded(x, weights["up"], epilogue=jnp.tanh)),
+    }
+    assert layers.errors(jax.jit(functions[way.split()[-1]])(x), derivative(plain)(x)).max() < 1e-5
+
+
+def test_a_program_that_gives_only_integers_rounds():
+    function = ck.jit(lambda *arguments: model(*arguments).argmax(), activations="int8")
+    assert "integer" in routines(function, *model_arguments())
 
 
 @pytest.mark.parametrize(

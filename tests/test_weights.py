@@ -471,3 +471,19 @@ def test_orbax_checkpoints_of_format_1_open(tmp_path):
             tmp_path / "old", jax.tree.map(jnp.zeros_like, [integers, stored[1]])
         )
     assert_same([first, dataclasses.replace(floats, **second)], [integers, floats])
+
+
+@pytest.mark.parametrize(
+    ("name", "biases", "axis"), [("kernel", 512, -2), ("weight", 256, -1), ("weight", 512, -2)]
+)
+def test_blocks_lie_along_the_sum_as_far_as_names_and_biases_tell(name, biases, axis):
+    pointwise = {"weight": jnp.ones((8, 8, 1)), "bias": jnp.ones((8, 1))}
+    tree = {"up": {name: jnp.ones((256, 512)), "bias": jnp.ones(biases)}, "conv": pointwise}
+    assert ck.quantize_tree(tree)["up"][name].quantization.axis == axis
+
+
+def test_values_that_heads_share_stay_bytes():
+    grouped, full = ({"weight": jnp.ones((rows, 256))} for rows in (64, 256))
+    tree = {"v_proj": grouped, "full": {"v_proj": full}, "mlp": {"value": jax.tree.map(jnp.copy, grouped)}}
+    small = jax.tree.leaves(ck.quantize_tree(tree, "int4"), lambda x: isinstance(x, ck.QuantizedArray))
+    assert [leaf.kind for leaf in small] == ["int4", "int4", "int8"]

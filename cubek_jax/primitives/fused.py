@@ -8,7 +8,7 @@ derivative and no batching rule.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -46,8 +46,9 @@ def marked(
 
     @functools.wraps(function)
     def named(*args: object, **kwargs: object) -> Result:
-        results = function(*args, **kwargs)
-        return cast(Result, witnessed(results)) if liberties.activations else results
+        if not liberties.activations:
+            return function(*args, **kwargs)
+        return witnessed(function(*witnessed(args, "argument"), **witnessed(kwargs, "argument")), "result")
 
     named.__name__ = _MARK + liberties.name
     return jax.jit(named, **options)

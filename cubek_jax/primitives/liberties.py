@@ -4,16 +4,17 @@ Gradients are those of the unrounded products. So a program that has been differ
 name stack tells of a derivative taken inside the program, and `witness` of one taken from outside.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
-import numpy as np
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Jaxpr
+
+Tree = TypeVar("Tree")
 
 
 class Liberties(NamedTuple):
@@ -41,30 +42,30 @@ class Liberties(NamedTuple):
 
 NONE = Liberties()
 
-# An identity on a program's results. Its derivative is marked, on the results and on their tangents.
+# An identity on a program's arguments and results. Its derivative is marked, on the values and the tangents.
 witness = core.Primitive("witness")
-witness.def_impl(lambda x, is_differentiated: x)
-witness.def_abstract_eval(lambda x, is_differentiated: x)
-mlir.register_lowering(witness, lambda _, x, is_differentiated: [x])
+witness.def_impl(lambda x, role: x)
+witness.def_abstract_eval(lambda x, role: x)
+mlir.register_lowering(witness, lambda _, x, role: [x])
 batching.defvectorized(witness)
-ad.primitive_jvps[witness] = lambda primals, tangents, **_: tuple(
-    witness.bind(*own, is_differentiated=True) for own in (primals, tangents)
+ad.primitive_jvps[witness] = lambda primals, tangents, role: tuple(
+    witness.bind(*own, role="derivative") for own in (primals, tangents)
 )
-ad.primitive_transposes[witness] = lambda cotangent, _, **__: [
-    witness.bind(ad.instantiate_zeros(cotangent), is_differentiated=True)
+ad.primitive_transposes[witness] = lambda cotangent, _, role: [
+    witness.bind(ad.instantiate_zeros(cotangent), role=role)
 ]
 
 
-def witnessed(results: object) -> object:
+def witnessed(tree: Tree, role: Literal["argument", "result"]) -> Tree:
     def marked(x: object) -> object:
-        is_float = isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, np.inexact)
-        return witness.bind(x, is_differentiated=False) if is_float else x
+        is_array = isinstance(x, jax.core.Tracer) and isinstance(x.aval, jaxprs.Aval)
+        return witness.bind(x, role=role) if is_array else x
 
-    return jax.tree.map(marked, results)
+    return jax.tree.map(marked, tree)
 
 
-def is_differentiated(jaxpr: Jaxpr) -> bool:
-    return any(
-        equation.params.get("is_differentiated") or traces.is_derivative(equation)
-        for equation in jaxprs.walk(jaxpr)
-    )
+def may_round(jaxpr: Jaxpr) -> bool:
+    """Whether a program is sure not to be differentiated. A forward pass may give nothing but residuals."""
+    equations = list(jaxprs.walk(jaxpr))
+    roles = {equation.params["role"] for equation in equations if equation.primitive is witness}
+    return "result" in roles and "derivative" not in roles and not any(map(traces.is_derivative, equations))

@@ -114,7 +114,8 @@ class ProductPass(Pass):
         """The pass that also saves what the derivative of each of its epilogues needs."""
         needed = [elementwise.saved_for(output, problem) for output in problem.outputs if output.epilogue]
         saved = {output.name: output for output in (*self.saved, *needed)}
-        return dataclasses.replace(self, saved=tuple(saved.values()))
+        form = dataclasses.replace(self.form, activations=None) if needed else self.form  # For exact slopes.
+        return dataclasses.replace(self, form=form, saved=tuple(saved.values()))
 
     def jvp(self, operands: Arrays, tangents: Tangents) -> tuple[Results, Tangents]:
         problem = self.problem(described(operands))

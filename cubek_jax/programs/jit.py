@@ -14,7 +14,7 @@ from jaxlib.mlir import ir
 
 from cubek_jax.ops.conv import checked_liberties
 from cubek_jax.primitives import fused
-from cubek_jax.primitives.liberties import Liberties, is_differentiated
+from cubek_jax.primitives.liberties import Liberties, may_round
 from cubek_jax.programs import accelerate, marking
 from cubek_jax.programs.forwarding import Parameters
 from pallas_kernels.support import jaxprs
@@ -131,7 +131,7 @@ def on_cpu(
 
 def _accelerated(jaxpr: Jaxpr, liberties: Liberties, *arguments: jax.Array) -> Sequence[jax.Array]:
     """Runs each pass of the program on its own, since a fused kernel cannot be sharded."""
-    liberties = liberties.unrounded if is_differentiated(jaxpr) else liberties
+    liberties = liberties if may_round(jaxpr) else liberties.unrounded
     return accelerate.each_pass(jax.core.eval_jaxpr, liberties)(*jaxprs.opened(jaxpr), *arguments)
 
 

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -199,25 +199,8 @@ class Launcher:
 
     def __call__(self, call: Call, inputs: Operands[jax.Array]) -> Results:
         """Runs a call on `inputs`, which may have more than it takes."""
-        # What is added to a view's offset at run time, by the identity of that size.
-        further: dict[int, jax.Array] = {}
-
-        def viewed(blocked: Blocked, given: object) -> Blocked:
-            if isinstance(given, Within):
-                blocked = blocked.as_view()
-                further[id(blocked.offset)] = given.offset
-            return blocked
-
-        def unwrapped(given: Any) -> jax.Array:
-            return given.array if isinstance(given, Within) else given
-
-        given = {name: jax.tree.leaves(inputs[name]) for name in call.kernel.inputs}
-        blocks, tree = jax.tree.flatten(dict(call.kernel.inputs), is_blocked)
-        kernel = call.kernel._replace(
-            inputs=jax.tree.unflatten(tree, map(viewed, blocks, jax.tree.leaves(given)))
-        )
+        kernel, arrays, further = _with_views(call.kernel, inputs)
         structure, sizes = dataclasses.replace(call, kernel=kernel).split(self.device)
-        arrays = list(map(unwrapped, jax.tree.leaves(given)))
         bases = {name: plain(inputs[base]) for name, base in kernel.bases.items()}
         views = [(array, offset_of(name)) for name, array in kernel.inputs.items()]
         views += [(kernel.outputs[name], placed.offset or "") for name, placed in kernel.placed.items()]
@@ -250,6 +233,22 @@ class Launcher:
         except CompileError as error:
             raise SetupError(f"{call.name} cannot be compiled for the CPU: {error}") from None
         return dict(zip(types, results, strict=True))
+
+
+def _with_views(
+    kernel: Kernel, inputs: Operands[jax.Array]
+) -> tuple[Kernel, list[jax.Array], dict[int, jax.Array]]:
+    """The kernel with a view for each input that is `Within` another array, and the arrays that it reads.
+
+    Then what is added to each such view's offset at run time, by the identity of that size.
+    """
+    blocks, tree = jax.tree.flatten(dict(kernel.inputs), is_blocked)
+    arrays, further = jax.tree.leaves({name: inputs[name] for name in kernel.inputs}), {}
+    for i, given in enumerate(arrays):
+        if isinstance(given, Within):
+            blocks[i], arrays[i] = blocks[i].as_view(), given.array
+            further[id(blocks[i].offset)] = given.offset
+    return kernel._replace(inputs=jax.tree.unflatten(tree, blocks)), arrays, further
 
 
 def _interpreted(

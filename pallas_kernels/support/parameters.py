@@ -57,7 +57,7 @@ _KNOWN = {
     "squeeze": "dimensions",
     **dict.fromkeys(("stack", "unstack"), "axis"),
     "transpose": "permutation",
-    "witness": "is_differentiated",
+    "witness": "role",
     "while": "cond_jaxpr cond_nconsts body_jaxpr body_nconsts",
 }
 _NAMES = {primitive: frozenset(names.split()) for primitive, names in _KNOWN.items()}

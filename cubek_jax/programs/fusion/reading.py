@@ -13,7 +13,7 @@ from jax.extend import core
 
 from cubek_jax.primitives import dispatch, fused, quantized
 from cubek_jax.primitives.base import Bound
-from cubek_jax.primitives.liberties import NONE, Liberties, is_differentiated, witness
+from cubek_jax.primitives.liberties import NONE, Liberties, may_round, witness
 from cubek_jax.primitives.product import ProductPass
 from cubek_jax.programs import gains, lax_rules, marking, picking, planes
 from cubek_jax.programs.fusion import arithmetic, dequantizing, in_place, moments, storing, views
@@ -47,7 +47,7 @@ _RULES: dict[str, Rule] = {}
 
 
 def read(jaxpr: Jaxpr, liberties: Liberties = NONE) -> Graph:
-    reader = _Reader(liberties, may_round=not is_differentiated(jaxpr))
+    reader = _Reader(liberties, may_round(jaxpr))
     avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
     arguments = [reader.typed(Argument(i), (), aval) for i, aval in enumerate(avals)]
     results = reader.inline(residuals.lightened(jaxpr), arguments)
@@ -55,9 +55,9 @@ def read(jaxpr: Jaxpr, liberties: Liberties = NONE) -> Graph:
 
 
 class _Reader(Builder):
-    def __init__(self, liberties: Liberties, may_round: bool) -> None:
+    def __init__(self, liberties: Liberties, rounds: bool) -> None:
         super().__init__()
-        self.liberties, self._may_round = liberties, may_round
+        self.liberties, self._rounds = liberties, rounds
         self.effects: list[Node] = []
         self.blanks = itertools.count()
         self.iotas: dict[tuple[np.dtype, int], View] = {}
@@ -65,7 +65,7 @@ class _Reader(Builder):
 
     @property
     def allowed(self) -> Liberties:
-        return self.liberties if self._may_round else self.liberties.unrounded
+        return self.liberties if self._rounds else self.liberties.unrounded
 
     def inline(self, jaxpr: Jaxpr, arguments: Sequence[View]) -> list[View]:
         body, arrays = jaxprs.opened(jaxpr)

@@ -30,7 +30,7 @@ _MOMENTS = (["opt", "state"], ["mu"], ["nu"])
 _NORM = re.compile(r"\w*norm|ln[a-z]?|rms|[bg]n|scale")
 _TABLE = re.compile(r"embed|\b(wte|wpe)\b", re.IGNORECASE)
 _OUTPUT = re.compile(r"\b(lm_head|logits|classifier)\b", re.IGNORECASE)
-_VALUES = re.compile(r"\b(v|wv|w_v|v_proj|value)\b", re.IGNORECASE)
+_VALUES = re.compile(r"\b(wv|w_v|v_proj|att(n|ention)\w*\.(v|value))(\.(weight|kernel|w))?$", re.IGNORECASE)
 
 UNKNOWN = "its path is not a weight's"
 
@@ -115,12 +115,17 @@ def outputs_first(leaves: Sequence[tuple[KeyPath, tuple[int, ...]]]) -> set[KeyP
     named = {
         path: shape
         for path, shape in leaves
-        if dotted(path).split(".")[-1] == "weight" and len(shape) in (2, 3) and not is_table(path)
+        if dotted(path).split(".")[-1] == "weight"
+        and len(shape) in (2, 3)
+        and shape[-1] >= NARROWEST
+        and not is_table(path)
     }
     biases = (
         (shape, shapes.get(dotted(path).removesuffix("weight") + "bias", ())) for path, shape in named.items()
     )
-    return set() if any(bias[-1:] == shape[-1:] != shape[-2:-1] for shape, bias in biases) else set(named)
+    return (
+        set() if any(bias == (*shape[:-2], shape[-1]) != shape[:-1] for shape, bias in biases) else set(named)
+    )
 
 
 def vocabulary(shapes: list[tuple[int, ...]]) -> int | None:

@@ -52,7 +52,7 @@ class Program(NamedTuple):
 
         def add_vector(vector: Index) -> None:
             loops.each(lanes // count, functools.partial(multiply, vector))
-            sums = by_lanes[...].sum(-1) * (1 / LIFT if layout.folds else np.float32(1))
+            sums = by_lanes[...].sum(-1)
             self.scratch["sums"][indexer(strip, slice(None), span(vector * lanes, lanes))] += sums
 
         if layout.folds:
@@ -97,7 +97,7 @@ class Program(NamedTuple):
                 words = words if j else self._prefetch(words, weights, first, piece)
                 planes, scales = (
                     staging.planes(layout, words),
-                    None if layout.folds else self._scales(weights, line, piece),
+                    1 / LIFT if layout.folds else self._scales(weights, line, piece),
                 )
                 for i in range(len(rows)):
                     sums = entry(i, rounding.starts) if is_whole else zeros
@@ -106,7 +106,7 @@ class Program(NamedTuple):
                     sums = (
                         sums if is_whole else native.byte_sums(instruction, sums) + entry(i, rounding.starts)
                     )
-                    scaled = sums.astype(np.float32) if scales is None else sums.astype(np.float32) * scales
+                    scaled = sums.astype(np.float32) * scales
                     tiles[i][j] += scaled * lax.bitcast_convert_type(entry(i, rounding.scales), np.float32)
             return tiles
 
