@@ -35,7 +35,7 @@ def choices(shapes, *arguments, **options):
 def test_what_the_defaults_choose():
     quantized = {
         "table_w": ((9000, 256), ("int8", 128, -2)),
-        "position_embeddings": ((512, 256), ("int8", 128, -2)),
+        "position_embeddings": ((512, 256), ("int8", 64, -2)),
         "narrow_w": ((256, 1024), ("int4", 16, -2)),
         "wide_w": ((2048, 8192), ("int4", 32, -2)),
         "stack_w": ((4, 256, 256), ("int4", 16, -2)),
@@ -111,7 +111,7 @@ def test_the_user_sees_what_was_chosen(capsys):
     choices(shapes, "int4", verbose=True)
     assert capsys.readouterr().out.splitlines() == [
         "b: float32[128] stays, since it is small or narrow",
-        "embed: float32[128, 128] becomes int8 with blocks of 128 along axis -2, "
+        "embed: float32[128, 128] becomes int8 with blocks of 64 along axis -2, "
         "since it is an embedding or an output layer",
         "table: float32[128, 128] stays, since its path is not a weight's",
         "w: float32[256, 256] becomes int4 with blocks of 16 along axis -2, since it is a weight",

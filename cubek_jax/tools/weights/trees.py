@@ -197,8 +197,8 @@ def _axes(shape: tuple[int, ...]) -> list[int]:
 def _usual_block(shape: tuple[int, ...], axis: int, most: int) -> int:
     """The default block size. Axes that a model may merge, such as its heads', get one that divides them."""
     dividing = [size for size in range(most, most // 4, -1) if shape[axis] % size == 0]
-    # Kernels are fastest on a power of two.
-    dividing.sort(key=lambda size: size.bit_count() > 1)
+    # Kernels are fastest on a power of two, and a large one takes few more scales.
+    dividing.sort(key=lambda size: size.bit_count() > 1 or size < _BLOCK)
     return dividing[0] if len(shape) > 2 and dividing else most
 
 
