@@ -63,8 +63,14 @@ def _random_weights() -> Weights:
     return {f"{name}.weight": jnp.asarray(drawn(name, shape)) for name, shape in shapes.items()}
 
 
-def _turned(model: str, weights: Weights) -> Weights:
-    return {name: w.T if model == "in_out" and "embed" not in name else w for name, w in weights.items()}
+def _turned(model: str, weights: Weights, names: tuple[str, str] = ("weight", "kernel")) -> Weights:
+    """Transposes and renames the matrices of `in_out`. `quantize_tree` tells their layout by their names."""
+    turned = {
+        name for name, w in weights.items() if model == "in_out" and w.ndim == 2 and "embed" not in name
+    }
+    return {name: w for name, w in weights.items() if name not in turned} | {
+        name.replace(*names): weights[name].T for name in turned
+    }
 
 
 def _cases(model: str, kind: str, specs: Sequence[harness.Spec]) -> Iterator[Callable[[], harness.Case]]:
@@ -73,11 +79,11 @@ def _cases(model: str, kind: str, specs: Sequence[harness.Spec]) -> Iterator[Cal
         ck.quantize_tree(_turned(model, floats), kind),
         np.random.default_rng(0).integers(1000, size=_PROMPT + 1),
     )
-    tables = [small["embed_tokens.weight"]] if "lm_head.weight" in small else []
+    tables = [small["embed_tokens.weight"]] if "lm_head.weight" in floats else []
     nbytes = sum(leaf.nbytes for leaf in jax.tree.leaves(small)) - sum(table.nbytes for table in tables)
 
     def apply(weights: Weights, cache: Cache, tokens: jax.Array, start: int) -> tuple[jax.Array, Cache]:
-        weights = _turned(model, ck.dequantize(weights))
+        weights = _turned(model, ck.dequantize(weights), ("kernel", "weight"))
         x, cache = llama.states(config, weights, cache, tokens, start)
         return llama.logits(config, weights, x[-1]), cache
 
