@@ -6,6 +6,7 @@ The weights are downloaded from Hugging Face.
 """
 
 import functools
+import pydoc_data.topics
 import statistics
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,6 @@ from absl import app, flags, logging
 
 import cubek_jax as ck
 from benchmarks import harness, machine
-from benchmarks.quantized import perplexity
 from examples import gpt2
 
 MODELS = flags.DEFINE_list("models", ["distilbert/distilgpt2", "openai-community/gpt2"], "Names on the hub.")
@@ -65,7 +65,8 @@ def _rates(generators: dict[str, Callable[[], Iterator[int]]]) -> dict[str, floa
 
 def report(name: str) -> None:
     published, tokenizer = gpt2.download(name)
-    prompt, weights = list(tokenizer.encode(perplexity.reference()).ids[:_PROMPT]), _turned(published)
+    text = " ".join(pydoc_data.topics.topics["objects"].split())
+    prompt, weights = list(tokenizer.encode(text).ids[:_PROMPT]), _turned(published)
     trees = {"f32": weights} | {kind: ck.quantize_tree(weights, kind) for kind in ("int8", "int4")}
     plain, fused = (jit(_apply, donate_argnums=1) for jit in (jax.jit, ck.jit))
     rounding = ck.jit(_apply, activations="int8", donate_argnums=1)

@@ -29,7 +29,7 @@ _TOPICS = "objects", "execmodel", "exceptions", "naming", "calls", "import", "cu
 _WINDOW = 512
 
 
-def reference() -> str:
+def _reference() -> str:
     return " ".join(word for topic in _TOPICS for word in pydoc_data.topics.topics[topic].split())
 
 
@@ -70,7 +70,7 @@ def main(argv: Sequence[str]) -> None:
         raise app.UsageError(f"unexpected arguments {argv[1:]}")
     logging.set_verbosity(logging.WARNING)
     for name in MODELS.value:
-        report(name, pathlib.Path(TEXT.value).read_text("utf-8-sig") if TEXT.value else reference())
+        report(name, pathlib.Path(TEXT.value).read_text("utf-8-sig") if TEXT.value else _reference())
 
 
 if __name__ == "__main__":
