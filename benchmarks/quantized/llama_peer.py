@@ -53,8 +53,6 @@ def _write(path: pathlib.Path, config: llama.Config, weights: llama.Weights, slo
 
 
 class Peer:
-    """`nbytes` are those of its file."""
-
     def __init__(
         self, config: llama.Config, weights: llama.Weights, kind: str, slots: int, threads: int
     ) -> None:
@@ -70,10 +68,7 @@ class Peer:
             _write(floats, config, weights, slots)
             if llama_cpp.llama_model_quantize(bytes(floats), bytes(codes), ctypes.byref(quantizing)):
                 raise RuntimeError("llama.cpp cannot quantize the model")
-            self.nbytes, self._model = (
-                codes.stat().st_size,
-                llama_cpp.llama_model_load_from_file(bytes(codes), loading),
-            )
+            self._model = llama_cpp.llama_model_load_from_file(bytes(codes), loading)
         options = llama_cpp.llama_context_default_params()
         options.n_ctx, options.n_threads, options.n_threads_batch = slots, threads, threads
         self._context, self._words = (

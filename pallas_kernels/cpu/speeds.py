@@ -21,6 +21,7 @@ FMA_LATENCY = 4.2
 _LOAD = 1 / 8
 # Lines are evicted well before it is full.
 USABLE_SHARE_OF_L2 = 0.6
+# Of reading and arithmetic, the share of the shorter that prefetching fails to hide.
 _UNHIDDEN = 0.25
 # A core that is held up costs this share of one program's time.
 _STRAGGLER_SHARE = 0.1

@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import core
-from jax.interpreters import mlir
+
+from pallas_kernels.native.primitives import define
 
 
 def top_field(words: jax.Array, bits: int, number: int) -> jax.Array:
@@ -20,7 +20,4 @@ def _interpreted(words: jax.Array, *, bits: int, number: int) -> jax.Array:
     return lax.bitwise_and(shifted, np.int32(-1 << 32 - bits)).astype(np.float32)
 
 
-_top_field = core.Primitive("top_field")
-_top_field.def_impl(_interpreted)
-_top_field.def_abstract_eval(lambda words, **_: words.update(dtype=np.dtype(np.float32)))
-mlir.register_lowering(_top_field, mlir.lower_fun(_interpreted, multiple_results=False))
+_top_field = define("top_field", _interpreted, lambda words, **_: words.update(dtype=np.dtype(np.float32)))

@@ -3,13 +3,12 @@
 None of it changes a result. Under the interpreter nothing is fetched, and nothing is known of scratch.
 """
 
-from collections.abc import Callable
 from typing import TypeVar
 
 import jax
 import numpy as np
-from jax.extend import core
-from jax.interpreters import mlir
+
+from pallas_kernels.native.primitives import define
 
 Anchor = TypeVar("Anchor")
 
@@ -18,23 +17,11 @@ Anchor = TypeVar("Anchor")
 SUBROUTINE = "cubek_subroutine"
 
 
-def _primitive(name: str, interpreted: Callable[..., object]) -> core.Primitive:
-    primitive = core.Primitive(name)
-    primitive.def_impl(interpreted)
-    mlir.register_lowering(primitive, mlir.lower_fun(interpreted, multiple_results=False))
-    return primitive
-
-
-_prefetch = _primitive("prefetch", lambda anchor, *_: anchor)
-_prefetch.def_abstract_eval(lambda anchor, *_: anchor)
-_queue = _primitive("queue", lambda anchor, *_, is_next: anchor)
-_queue.def_abstract_eval(lambda anchor, *_, is_next: anchor)
-_prefetch_queued = _primitive("prefetch_queued", lambda anchor, lines: anchor)
-_prefetch_queued.def_abstract_eval(lambda anchor, lines: anchor)
-_fence = _primitive("fence", lambda anchor: anchor)
-_fence.def_abstract_eval(lambda anchor: anchor)
-_follows = _primitive("follows", lambda axes: np.False_)
-_follows.def_abstract_eval(lambda axes: jax.core.ShapedArray((), np.bool_))
+_prefetch = define("prefetch", lambda anchor, *_: anchor)
+_queue = define("queue", lambda anchor, *_, is_next: anchor)
+_prefetch_queued = define("prefetch_queued", lambda anchor, lines: anchor)
+_fence = define("fence", lambda anchor: anchor)
+_follows = define("follows", lambda axes: np.False_, lambda axes: jax.core.ShapedArray((), np.bool_))
 
 
 def prefetch(anchor: Anchor, *reads: jax.Array) -> Anchor:

@@ -1,14 +1,11 @@
 """Vectors of 32-bit words that hold four bytes each, the first in the lowest bits."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend import core
-from jax.interpreters import mlir
 
+from pallas_kernels.native.primitives import define
 from pallas_kernels.planning.instructions import Instruction
 
 SEGMENT_WORDS = 4  # Shuffles are cheap within 128 bits.
@@ -56,14 +53,6 @@ def _interleaved(first: jax.Array, second: jax.Array, *, bits: int, half: int) -
     return lax.bitcast_convert_type(chosen.reshape(len(first), -1), np.int32)
 
 
-def _primitive(name: str, interpreted: Callable[..., jax.Array]) -> core.Primitive:
-    primitive = core.Primitive(name)
-    primitive.def_impl(interpreted)
-    primitive.def_abstract_eval(lambda first, *_, **__: first)
-    mlir.register_lowering(primitive, mlir.lower_fun(interpreted, multiple_results=False))
-    return primitive
-
-
-_add_bytes = _primitive("add_bytes", _added)
-_byte_sums = _primitive("byte_sums", lambda sums, *, instruction: sums)
-_interleave = _primitive("interleave", _interleaved)
+_add_bytes = define("add_bytes", _added)
+_byte_sums = define("byte_sums", lambda sums, *, instruction: sums)
+_interleave = define("interleave", _interleaved)

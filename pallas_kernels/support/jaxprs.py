@@ -30,6 +30,12 @@ def opened(jaxpr: Jaxpr) -> tuple[core.Jaxpr, list[ArrayLike]]:
     return cast(core.Jaxpr, getattr(jaxpr, "jaxpr", jaxpr)), list(getattr(jaxpr, "consts", ()))
 
 
+def bound(jaxpr: Jaxpr, arguments: Iterable[jax.Array]) -> dict[core.Var, Any]:
+    """The values that a jaxpr starts from: its constants, and these arguments."""
+    body, constants = opened(jaxpr)
+    return dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
+
+
 def evaluate(jaxpr: Jaxpr, *operands: ArrayLike) -> list[jax.Array]:
     return jax.core.eval_jaxpr(*opened(jaxpr), *operands)
 

@@ -84,13 +84,13 @@ def _may_pack(loop: Equation) -> bool:
 
 def _hoisted(loop: Equation, fuse: Fuse, *operands: jax.Array) -> list[jax.Array]:
     places, whole = constants.places(loop), constants.body_of(loop)
-    body, captured = jaxprs.opened(whole)
+    body = jaxprs.opened(whole)[0]
     (call,), own = body.eqns, set(body.invars[: len(places)])
     steady = [i for i, atom in enumerate(call.invars) if not own.isdisjoint(variables([atom]))]
     run = fuse(call.params, Turn(steady, max(nbytes(loop.outvars), FEW_BYTES)))
 
     def fused(*arguments: jax.Array) -> list[jax.Array]:
-        known = dict(zip([*body.constvars, *body.invars], [*captured, *arguments], strict=True))
+        known = jaxprs.bound(whole, arguments)
         known.update(zip(call.outvars, run(*(jaxprs.read(known, x) for x in call.invars)), strict=True))
         return [jaxprs.read(known, atom) for atom in body.outvars]
 

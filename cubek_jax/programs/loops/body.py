@@ -50,8 +50,7 @@ def _is_checkpoint(equation: Equation) -> bool:
 
 def _inlined(jaxpr: Jaxpr, *arguments: jax.Array, opens_checkpoint: bool = False) -> list[jax.Array]:
     """Evaluates a jaxpr with its calls in line. It has been differentiated already."""
-    body, constants = jaxprs.opened(jaxpr)
-    known = dict(zip([*body.constvars, *body.invars], [*constants, *arguments], strict=True))
+    body, known = jaxprs.opened(jaxpr)[0], jaxprs.bound(jaxpr, arguments)
     for equation in body.eqns:
         operands = [read(known, atom) for atom in equation.invars]
         is_plain, is_checkpoint = traces.is_plain(equation), _is_checkpoint(equation)

@@ -23,7 +23,8 @@ def rewritten(loop: Equation) -> Jaxpr | None:
     if loop.effects or not rows.has_products(loop.params["body_jaxpr"]):
         return None
     avals = jaxprs.avals(loop.invars)
-    whole, captured = jaxprs.opened(jax.make_jaxpr(functools.partial(_as_scan, loop))(*avals))
+    closed = jax.make_jaxpr(functools.partial(_as_scan, loop))(*avals)
+    whole = jaxprs.opened(closed)[0]
     scan = whole.eqns[-1]
     # JAX drops a carry that no turn changes. If that is the condition, the loop never starts or never ends.
     if scan.primitive.name != "scan" or not scan.outvars or scan.outvars[0] is not whole.outvars[0]:
@@ -34,7 +35,7 @@ def rewritten(loop: Equation) -> Jaxpr | None:
         return None
 
     def run(*operands: jax.Array) -> list[jax.Array]:
-        known = dict(zip([*whole.constvars, *whole.invars], [*captured, *operands], strict=True))
+        known = jaxprs.bound(closed, operands)
         constants, first, _ = body.bound(traces.extend(whole, known, scan.invars))
         known.update(zip(scan.outvars, kernel.run(constants, list(first.values()), [])[0], strict=True))
         return traces.extend(whole, known, whole.outvars[1:])

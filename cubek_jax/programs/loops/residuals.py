@@ -48,7 +48,7 @@ def lightened(jaxpr: Jaxpr) -> Jaxpr:
     names = collections.Counter(equation.primitive.name for equation in jaxprs.walk(jaxpr))
     if names["scan"] < 2 or names[quantized.mark.name] or jaxpr.effects:
         return jaxpr
-    flat, constants = jaxprs.opened(flattened(jaxpr))
+    flat = jaxprs.opened(closed := flattened(jaxpr))[0]
     scans = [each for each in flat.eqns if each.primitive.name == "scan" and traces.is_plain(each)]
     uses = collections.Counter(
         variables([*flat.outvars, *(x for equation in flat.eqns for x in equation.invars)])
@@ -68,7 +68,7 @@ def lightened(jaxpr: Jaxpr) -> Jaxpr:
 
     def run(*arguments: jax.Array) -> list[jax.Array]:
         results: Any
-        known, passed = dict(zip([*flat.constvars, *flat.invars], [*constants, *arguments], strict=True)), {}
+        known, passed = jaxprs.bound(closed, arguments), {}
         for equation in flat.eqns:
             key = next((key for key in pairs if id(equation) in key), None)
             if key is None:

@@ -164,15 +164,10 @@ def _answer(answer: Any, kind: str, path: KeyPath) -> _Choice:
 
 
 def _quantized(x: jax.Array, kind: str, block_size: int | EllipsisType | None, role: _Role) -> QuantizedArray:
-    has_few_bits, is_narrow = KINDS[kind].bits < 8, min(x.shape[-2:]) < _NARROW
-    # An embedding may be the output layer too, where the largest activations meet it.
-    most = (
-        (_NARROW_BLOCK if is_narrow else _BLOCK)
-        if has_few_bits
-        else _TABLE_BLOCK
-        if role.is_table
-        else _BYTE_BLOCK
-    )
+    if has_few_bits := KINDS[kind].bits < 8:
+        most = _NARROW_BLOCK if min(x.shape[-2:]) < _NARROW else _BLOCK
+    else:  # An embedding may be the output layer too, where the largest activations meet it.
+        most = _TABLE_BLOCK if role.is_table else _BYTE_BLOCK
 
     def size_along(axis: int) -> int | None:
         return _usual_block(x.shape, axis, most) if block_size is ... else block_size
