@@ -43,6 +43,7 @@ py_library(
     for path in [
         "accelerate",
         "awkward",
+        "bfloat16",
         "chart",
         "conv",
         "costs/fit",

@@ -10,7 +10,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -70,6 +70,22 @@ class Case:
     is_model: bool = False
 
 
+class Step(NamedTuple):
+    """A model's function, with its arguments."""
+
+    function: Callable[..., object]
+    arguments: Sequence[Any]
+
+    def rival(self, jit: Callable[..., Callable[..., object]]) -> Rival:
+        """It leaves out the integers, such as the seeds of dropout, which would swamp the check."""
+        compiled = jit(self.function)
+        return lambda: [
+            x
+            for x in jax.tree.leaves(jax.block_until_ready(compiled(*self.arguments)))
+            if x.dtype.kind not in "iu"
+        ]
+
+
 def peers() -> list[str]:
     return [peer for peer in PEERS.value if importlib.util.find_spec(_PEERS[peer])]
 
@@ -107,17 +123,23 @@ def onnx_rival(model: bytes, feed: Mapping[str, np.ndarray], threads: int) -> Ri
     return lambda: session.run(None, feed)
 
 
-def openvino_rival(model: bytes, feed: Mapping[str, np.ndarray], threads: int) -> Rival:
-    """Runs an ONNX model in f32. By default OpenVINO takes bf16 where the processor has it."""
+def openvino_rival(model: bytes, feed: Mapping[str, np.ndarray], threads: int, dtype: str) -> Rival:
+    """Runs an ONNX model. Unless it is held to f32, OpenVINO takes bf16 where the processor has that."""
     import openvino
 
-    core, options = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    core, hint = openvino.Core(), {"INFERENCE_PRECISION_HINT": "f32"} if dtype == "float32" else {}
+    options = {"INFERENCE_NUM_THREADS": threads, **hint}
     request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
     return lambda: list(request.infer(feed, share_inputs=True, share_outputs=True).values())
 
 
 def _as_numpy(array: Tensor) -> np.ndarray:
     return array.detach().float().numpy() if hasattr(array, "detach") else np.asarray(array, np.float32)
+
+
+def distance(actual: np.ndarray, expected: np.ndarray) -> float:
+    """The relative L2 distance."""
+    return float(np.linalg.norm(actual - expected)) / max(float(np.linalg.norm(expected)), 1e-30)
 
 
 def check(case: Case) -> None:
@@ -136,9 +158,8 @@ def check(case: Case) -> None:
         own = case.references.get(name)
         for source, wanted in ({"the reference": arrays_of(own)} if own else by_peers).items():
             for i, (actual, expected) in enumerate(zip(arrays, wanted, strict=True)):
-                distance = np.linalg.norm(actual - expected) / max(float(np.linalg.norm(expected)), 1e-30)
-                if not distance <= case.tolerance:
-                    problem = f"is {distance:.1e} from {source}'s, over {case.tolerance:.0e}"
+                if not (found := distance(actual, expected)) <= case.tolerance:
+                    problem = f"is {found:.1e} from {source}'s, over {case.tolerance:.0e}"
                     sys.exit(f"{case.name}: result {i} of {name} {problem}")
 
 

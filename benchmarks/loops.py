@@ -18,13 +18,14 @@ import jax.numpy as jnp
 import numpy as np
 from absl import app
 from jax import lax
+from jax.typing import DTypeLike
 
 import cubek_jax as ck
 from benchmarks import harness
 from benchmarks.harness import Tensor
 
 # The cell, the batch, the width and the steps.
-_CELLS: dict[str, tuple[Callable[[int], nn.RNNCellBase], int, int, int]] = {
+_CELLS: dict[str, tuple[Callable[..., nn.RNNCellBase], int, int, int]] = {
     "optimized_lstm": (nn.OptimizedLSTMCell, 24, 192, 80),
     "lstm": (nn.LSTMCell, 1, 96, 300),
     "gru": (nn.GRUCell, 48, 80, 120),
@@ -61,14 +62,15 @@ _SYSTEMS: dict[str, tuple[Turn, tuple[int, int], Sequence[int], int]] = {
     "ode": (_runge_kutta, (24, 8), (8, 96, 96, 8), 100),
     "pendulums": (_pendulum, (128, 2), (3, 64, 64, 1), 200),
 }
+NAMES = (*_CELLS, *_SYSTEMS)
+# The loss, its arguments, and what makes PyTorch's rival.
+Loop = tuple[Callable[..., jax.Array], Sequence[Any], Callable[[], harness.Rival]]
 
 
-def _cell(name: str) -> tuple[Callable[..., jax.Array], Sequence[Any], Callable[[], harness.Rival]]:
+def _cell(name: str, dtype: DTypeLike) -> Loop:
     cell, batch, width, steps = _CELLS[name]
-    x, model = (
-        np.random.default_rng(0).standard_normal((batch, steps, width), np.float32),
-        nn.RNN(cell(width)),
-    )
+    x = np.random.default_rng(0).standard_normal((batch, steps, width), np.float32)
+    model, weights = nn.RNN(cell(width, param_dtype=dtype)), nn.RNN(cell(width)).init(jax.random.key(0), x)
 
     def in_torch() -> harness.Rival:
         import torch
@@ -79,14 +81,10 @@ def _cell(name: str) -> tuple[Callable[..., jax.Array], Sequence[Any], Callable[
         )
         return lambda: torch.autograd.grad(own(inputs)[0].square().mean(), list(own.parameters()))
 
-    return (
-        lambda *arguments: jnp.square(model.apply(*arguments)).mean(),
-        (model.init(jax.random.key(0), x), x),
-        in_torch,
-    )
+    return lambda *arguments: jnp.square(model.apply(*arguments)).mean(), (weights, x), in_torch
 
 
-def _system(name: str) -> tuple[Callable[..., jax.Array], Sequence[Any], Callable[[], harness.Rival]]:
+def _system(name: str) -> Loop:
     (turn, shape, widths, steps), rng = _SYSTEMS[name], np.random.default_rng(0)
     weights = [
         (rng.standard_normal(pair, np.float32) / pair[0] ** 0.5, np.zeros(pair[1], np.float32))
@@ -114,17 +112,23 @@ def _system(name: str) -> tuple[Callable[..., jax.Array], Sequence[Any], Callabl
     return loss, (weights, start), in_torch
 
 
+def step_for(name: str, dtype: DTypeLike) -> tuple[harness.Step, Callable[[], harness.Rival]]:
+    """The loss and its gradients, and what makes PyTorch's rival in f32."""
+    loss, arguments, in_torch = _cell(name, dtype) if name in _CELLS else _system(name)
+    arguments = jax.tree.map(lambda x: jnp.asarray(x, dtype), arguments)
+    return harness.Step(jax.value_and_grad(loss), arguments), in_torch
+
+
 def build(name: str) -> harness.Case:
-    loss, arguments, in_torch = _cell(name) if name in _CELLS else _system(name)
-    step, arguments = jax.value_and_grad(loss), jax.device_put(arguments)
-    ours, plain = (harness.jitted(function, *arguments) for function in (ck.jit(step), step))
-    rivals = {harness.OURS: ours} | ({"xla": plain} if "xla" in harness.peers() else {})
+    step, in_torch = step_for(name, np.float32)
+    plain = step.rival(jax.jit)
+    rivals = {harness.OURS: step.rival(ck.jit)} | ({"xla": plain} if "xla" in harness.peers() else {})
     rivals |= {"torch": in_torch()} if "torch" in harness.peers() else {}
     return harness.Case(name, "loops", rivals, expected=plain, foreign=["torch"], is_model=True)
 
 
 def main(_: Sequence[str]) -> None:
-    specs = harness.chosen([{"name": name} for name in (*_CELLS, *_SYSTEMS)])
+    specs = harness.chosen([{"name": name} for name in NAMES])
     harness.run(
         "Loops under ck.jit, with gradients, f32", [functools.partial(build, spec["name"]) for spec in specs]
     )

@@ -1,16 +1,13 @@
-"""The rivals of the whole models: PyTorch with its channels last, and ONNX Runtime on PyTorch's export."""
+"""The networks of networks.py in PyTorch, and torchvision's, as rivals."""
 
-import io
-import warnings
 
 import numpy as np
 import torch
 import torchvision
 from torch import nn
 
-from benchmarks import harness
+from benchmarks import harness, torch_peers
 from benchmarks.networks import BLOCKS, CLASSES, DEPTH, EXPANSION, GROUPS, HEADS, PATCH, UNET_WIDTHS, WIDTH
-from pallas_kernels import native
 
 
 class UNet(nn.Module):
@@ -96,30 +93,9 @@ class VisionTransformer(nn.Module):
         return self.head(self.encoders(self.patches(x).flatten(2).transpose(1, 2) + self.positions).mean(1))
 
 
-def network(name: str, size: int) -> nn.Module:
-    """One of these, or of torchvision's."""
+def rivals(name: str, is_training: bool, images: np.ndarray, dtype: str) -> dict[str, harness.Rival]:
+    """For one of these networks, or of torchvision's."""
     torch.manual_seed(0)
-    torch.set_num_threads(native.settings().target.device.cores)
-    own = {"unet": UNet, "channels_first": _channels_first, "vit": lambda: VisionTransformer(size)}
-    return own[name]() if name in own else torchvision.models.get_model(name)
-
-
-def training(model: nn.Module, images: np.ndarray) -> harness.Rival:
-    model, x = model.to(memory_format=torch.channels_last).train(), _tensor(images)
-    return lambda: torch.autograd.grad((model(x) - 1).square().mean(), list(model.parameters()))
-
-
-def inference(model: nn.Module, images: np.ndarray) -> harness.Rival:
-    model, x = model.to(memory_format=torch.channels_last).eval(), _tensor(images)
-    return torch.inference_mode()(lambda: [model(x)])
-
-
-def onnx(model: nn.Module, images: np.ndarray) -> harness.Rival:
-    x, exported = _tensor(images).contiguous(), io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model.eval(), (x,), exported, input_names=["x"], dynamo=False)
-    return harness.onnx_rival(exported.getvalue(), {"x": x.numpy()}, torch.get_num_threads())
-
-
-def _tensor(images: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(images).permute(0, 3, 1, 2)
+    own = {"unet": UNet, "channels_first": _channels_first, "vit": lambda: VisionTransformer(images.shape[1])}
+    model = own[name]() if name in own else torchvision.models.get_model(name)
+    return torch_peers.rivals(model, [torch.from_numpy(images).permute(0, 3, 1, 2)], is_training, dtype)

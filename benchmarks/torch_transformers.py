@@ -1,7 +1,5 @@
 """The layers of transformer_layers.py in PyTorch, with its fused attention, as rivals in three engines."""
 
-import io
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,11 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks import harness
+from benchmarks import harness, torch_peers
 from benchmarks.transformer_layers import LAYERS, ROTARY_BASE, Shape
-from pallas_kernels import native
-
-_CORES = native.settings().target.device.cores
 
 
 class Attention(nn.Module):
@@ -27,7 +22,7 @@ class Attention(nn.Module):
         angles = torch.arange(shape.length)[:, None] * ROTARY_BASE ** (
             -torch.arange(0, self.depth, 2) / self.depth
         )
-        self.cos, self.sin = angles.cos(), angles.sin()
+        self.cos, self.sin = (nn.Buffer(each) for each in (angles.cos(), angles.sin()))
 
     def rotated(self, x: torch.Tensor) -> torch.Tensor:
         first, second = x.chunk(2, -1)
@@ -91,32 +86,17 @@ class Transformer(nn.Module):
         return x
 
 
-def rivals(shape: Shape, is_training: bool, arrays: Sequence[np.ndarray]) -> dict[str, harness.Rival]:
-    """The peers that were asked for, on the model's input and any mask. Only PyTorch trains."""
+def rivals(
+    shape: Shape, is_training: bool, arrays: Sequence[np.ndarray], dtype: str
+) -> dict[str, harness.Rival]:
+    """On the model's input and any mask."""
     torch.manual_seed(0)
-    torch.set_num_threads(_CORES)
-    model, tensors = Transformer(shape).train(is_training), tuple(map(torch.from_numpy, arrays))
-    if is_training:
-        return {
-            "torch": lambda: torch.autograd.grad(
-                (model(*tensors) - 1).square().mean(), list(model.parameters())
-            )
-        }
-    exported, feed = io.BytesIO(), {f"input{i}": array for i, array in enumerate(arrays)}
-    with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, tensors, exported, input_names=list(feed), dynamo=False)
-    engines = {"onnx": harness.onnx_rival, "openvino": harness.openvino_rival}
-    others = {
-        name: engine(exported.getvalue(), feed, _CORES)
-        for name, engine in engines.items()
-        if name in harness.peers()
-    }
-    return {"torch": torch.inference_mode()(lambda: [model(*tensors)])} | others
+    return torch_peers.rivals(Transformer(shape), list(map(torch.from_numpy, arrays)), is_training, dtype)
 
 
 def attention(arrays: Sequence[np.ndarray], is_causal: bool, has_gradients: bool) -> harness.Rival:
     """Fused attention on a query, key, value and cotangent of `[batch, length, heads, depth]`."""
-    torch.set_num_threads(_CORES)
+    torch.set_num_threads(torch_peers.CORES)
     *operands, cotangent = (torch.from_numpy(array).transpose(1, 2) for array in arrays)
     operands = [operand.requires_grad_(has_gradients) for operand in operands]
 

@@ -10,7 +10,7 @@ the backward pass cannot share the forward pass's work.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,48 +20,53 @@ from flax import nnx
 
 import cubek_jax as ck
 from benchmarks import harness
-from benchmarks.transformer_layers import SHAPES, Transformer
+from benchmarks.transformer_layers import SHAPES, Shape, Transformer
 
 # The batch, the length, the heads and their depth.
 _ATTENTION = ((8, 128, 12, 64), (4, 512, 8, 64), (2, 1024, 12, 32), (1, 2048, 8, 128), (1, 8192, 4, 64))
 _MOST_FOR_XLA = 1 << 28  # Bytes of scores.
 
 
-def _rival(step: Callable[..., object], *arguments: object) -> harness.Rival:
-    return lambda: jax.tree.leaves(jax.block_until_ready(step(*arguments)))
-
-
-def _compiled(step: Callable[..., object], *arguments: object) -> harness.Rival:
-    compiled = ck.jit(step).lower(*arguments).compile()
+def _compiled(step: harness.Step) -> harness.Rival:
+    compiled = ck.jit(step.function).lower(*step.arguments).compile()
     print(f"{compiled.memory_analysis().temp_size_in_bytes / 1e6:4.0f} MB of temporaries", end=" ")
-    return _rival(compiled, *arguments)
+    return step.rival(lambda _: compiled)
 
 
-def model_case(spec: harness.Spec) -> harness.Case:
-    shape, is_training, rng = SHAPES[spec["model"]], spec["family"] == "training", np.random.default_rng(0)
-    graph, weights = nnx.split(Transformer(shape, nnx.Rngs(0)))
-    arrays: list[np.ndarray] = [rng.standard_normal(shape[:3], np.float32)]
-    if shape.mask == "padding":
-        arrays.append(
-            np.arange(shape.length) < rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))
-        )
+def _inputs(shape: Shape) -> list[np.ndarray]:
+    """A model's input, and any mask."""
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal(shape[:3], np.float32)
+    is_token = np.arange(shape.length) < rng.integers(shape.length // 2, shape.length + 1, (shape.batch, 1))
+    return [x, is_token] if shape.mask == "padding" else [x]
+
+
+def step_for(name: str, is_training: bool) -> harness.Step:
+    graph, weights = nnx.split(Transformer(SHAPES[name], nnx.Rngs(0)))
 
     def apply(weights: nnx.State, x: jax.Array, is_token: jax.Array | None = None) -> jax.Array:
         return nnx.merge(graph, weights)(x, is_token)
 
-    step = (
-        jax.value_and_grad(lambda *arguments: jnp.square(apply(*arguments) - 1).mean())
-        if is_training
-        else apply
-    )
-    arguments = weights, *map(jnp.asarray, arrays)
-    plain, rivals = _rival(jax.jit(step), *arguments), {harness.OURS: _compiled(step, *arguments)}
-    rivals |= {"xla": plain} if "xla" in harness.peers() else {}
-    foreign = {}
-    if "torch" in harness.peers():
-        from benchmarks import torch_transformers
+    def loss(weights: nnx.State, *inputs: jax.Array) -> jax.Array:
+        return jnp.square(apply(weights, *inputs).astype(np.float32) - 1).mean()
 
-        foreign = torch_transformers.rivals(shape, is_training, arrays)
+    arguments = weights, *map(jnp.asarray, _inputs(SHAPES[name]))
+    return harness.Step(jax.value_and_grad(loss) if is_training else apply, arguments)
+
+
+def foreign_rivals(name: str, is_training: bool, dtype: str = "float32") -> dict[str, harness.Rival]:
+    if "torch" not in harness.peers():
+        return {}
+    from benchmarks import torch_transformers
+
+    return torch_transformers.rivals(SHAPES[name], is_training, _inputs(SHAPES[name]), dtype)
+
+
+def model_case(spec: harness.Spec) -> harness.Case:
+    name, is_training = spec["model"], spec["family"] == "training"
+    step, foreign = step_for(name, is_training), foreign_rivals(name, is_training)
+    plain, rivals = step.rival(jax.jit), {harness.OURS: _compiled(step)}
+    rivals |= {"xla": plain} if "xla" in harness.peers() else {}
     return harness.Case(
         spec["name"], spec["family"], rivals | foreign, expected=plain, foreign=tuple(foreign), is_model=True
     )
@@ -81,8 +86,8 @@ def attention_case(spec: harness.Spec) -> harness.Case:
         )
         return result, back(cotangent * result) if has_gradients else ()
 
-    arguments = list(map(jnp.asarray, arrays))
-    plain, rivals = _rival(jax.jit(step), *arguments), {harness.OURS: _compiled(step, *arguments)}
+    own = harness.Step(step, list(map(jnp.asarray, arrays)))
+    plain, rivals = own.rival(jax.jit), {harness.OURS: _compiled(own)}
     if "xla" in harness.peers() and 4 * batch * heads * length**2 <= _MOST_FOR_XLA:
         rivals["xla"] = plain
     if "torch" in harness.peers():

@@ -25,13 +25,13 @@ from benchmarks import harness, networks
 
 _SIZE, _UNET_SIZE, _BATCH = 224, 128, 8
 # By torchvision's names.
-_KERAS = {
+KERAS = {
     "resnet50": "ResNet50",
     "mobilenet_v2": "MobileNetV2",
     "efficientnet_b0": "EfficientNetB0",
     "convnext_tiny": "ConvNeXtTiny",
 }
-_OTHERS = ("unet", "channels_first", "vit")
+NAMES = (*KERAS, "unet", "channels_first", "vit")
 
 Tree = Any
 
@@ -44,12 +44,13 @@ class Model(NamedTuple):
     state: Tree = ()
 
 
-def _keras(name: str, size: int) -> Model:
+def _keras(name: str, size: int, policy: str) -> Model:
     os.environ["KERAS_BACKEND"] = "jax"
     import keras
 
     keras.utils.set_random_seed(0)
-    build = getattr(keras.applications, _KERAS[name])
+    keras.config.set_dtype_policy(policy)
+    build = getattr(keras.applications, KERAS[name])
     model = build(weights=None, input_shape=(size, size, 3), classifier_activation=None)
     return Model(
         lambda weights, state, x, is_training: model.stateless_call(weights, state, x, training=is_training),
@@ -58,9 +59,10 @@ def _keras(name: str, size: int) -> Model:
     )
 
 
-def model_of(name: str, size: int = _SIZE) -> Model:
-    if name in _KERAS:
-        return _keras(name, size)
+def model_of(name: str, size: int = _SIZE, policy: str = "float32") -> Model:
+    """Only Keras' models take a `policy` for their dtypes."""
+    if name in KERAS:
+        return _keras(name, size, policy)
     if name == "channels_first":
         weights, rest = eqx.partition(networks.channels_first(jax.random.key(0)), eqx.is_array)
         return Model(lambda weights, _, x, __: (jax.vmap(eqx.combine(weights, rest))(x), ()), weights)
@@ -72,7 +74,7 @@ def model_of(name: str, size: int = _SIZE) -> Model:
 def step_of(model: Model, is_training: bool) -> Callable[..., Tree]:
     def loss(weights: Tree, state: Tree, x: jax.Array) -> tuple[jax.Array, Tree]:
         outputs, state = model.apply(weights, state, x, True)
-        return jnp.square(outputs - 1).mean(), state
+        return jnp.square(outputs.astype(np.float32) - 1).mean(), state
 
     if is_training:
         return jax.value_and_grad(loss, has_aux=True)
@@ -84,36 +86,28 @@ def images_for(name: str, is_training: bool) -> np.ndarray:
     return np.random.default_rng(0).standard_normal((_BATCH if is_training else 1, size, size, 3), np.float32)
 
 
-def _foreign_rivals(name: str, is_training: bool, images: np.ndarray) -> dict[str, harness.Rival]:
+def step_for(name: str, is_training: bool, policy: str = "float32") -> harness.Step:
+    model, images = model_of(name, policy=policy), images_for(name, is_training)
+    x = jnp.asarray(np.moveaxis(images, -1, 1) if name == "channels_first" else images)
+    return harness.Step(step_of(model, is_training), (model.weights, model.state, x))
+
+
+def foreign_rivals(name: str, is_training: bool, dtype: str = "float32") -> dict[str, harness.Rival]:
     if "torch" not in harness.peers():
         return {}
     from benchmarks import torch_networks
 
-    network = torch_networks.network(name, images.shape[1])
-    if is_training:
-        return {"torch": torch_networks.training(network, images)}
-    exported = {"onnx": torch_networks.onnx(network, images)} if "onnx" in harness.peers() else {}
-    return {"torch": torch_networks.inference(network, images)} | exported
-
-
-def _rival(step: Callable[..., Tree], arguments: Sequence[Tree]) -> harness.Rival:
-    """It leaves out the integers, such as the seeds of dropout, which would swamp the check."""
-    return lambda: [
-        x for x in jax.tree.leaves(jax.block_until_ready(step(*arguments))) if x.dtype.kind == "f"
-    ]
+    return torch_networks.rivals(name, is_training, images_for(name, is_training), dtype)
 
 
 def build(spec: harness.Spec) -> harness.Case:
     name, is_training = spec["model"], spec["is_training"]
-    model, images = model_of(name), images_for(name, is_training)
-    x = jnp.asarray(np.moveaxis(images, -1, 1) if name == "channels_first" else images)
-    step, arguments = step_of(model, is_training), (model.weights, model.state, x)
-    ours, start = ck.jit(step), time.perf_counter()
-    temporary = ours.lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+    step, start = step_for(name, is_training), time.perf_counter()
+    compiled = ck.jit(step.function).lower(*step.arguments).compile()
+    temporary = compiled.memory_analysis().temp_size_in_bytes
     print(f"compiled in {time.perf_counter() - start:.1f} s, with {temporary / 1e6:.0f} MB of temporaries")
-    plain = _rival(jax.jit(step), arguments)
-    foreign = _foreign_rivals(name, is_training, images)
-    rivals = {harness.OURS: _rival(ours, arguments)}
+    plain, foreign = step.rival(jax.jit), foreign_rivals(name, is_training)
+    rivals = {harness.OURS: step.rival(lambda _: compiled)}
     rivals |= ({"xla": plain} if "xla" in harness.peers() else {}) | foreign
     # In a deep network with random weights, a rounding that flips one ReLU moves the gradients by a percent.
     tolerance = 5e-2 if is_training else 1e-4
@@ -126,12 +120,12 @@ def main(_: Sequence[str]) -> None:
     specs = [
         {
             "name": f"{name}_{task}",
-            "family": f"{'keras' if name in _KERAS else 'other'}_{task}",
+            "family": f"{'keras' if name in KERAS else 'other'}_{task}",
             "model": name,
             "is_training": task == "training",
         }
         for task in ("training", "inference")
-        for name in (*_KERAS, *_OTHERS)
+        for name in NAMES
     ]
     cases = [functools.partial(build, spec) for spec in harness.chosen(specs)]
     harness.run("Unchanged models under ck.jit, f32", cases)
