@@ -1,6 +1,5 @@
 """The networks of networks.py in PyTorch, and torchvision's, as rivals."""
 
-
 import numpy as np
 import torch
 import torchvision

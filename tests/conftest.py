@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from pallas_kernels import native
+from pallas_kernels.native import targets
 from pallas_kernels.planning import device
 
 # Tracing makes millions of short-lived objects. At Python's 700, collecting them is much of its time.
@@ -35,6 +36,14 @@ def two_avx2_cores():
     """Plans as for that CPU on any host, for tests of choices that depend on the CPU."""
     planned_for = dataclasses.replace(device.AVX2, name="other")
     with native.configure(target=dataclasses.replace(native.settings().target, device=planned_for)):
+        yield
+
+
+@pytest.fixture
+def matrix_unit():
+    """Lets plans use tiles: AMX's where this host has them, whatever `CUBEK_AMX` says, or else software."""
+    host = native.settings().target
+    with native.configure(target=host.with_tiles(targets.offers_amx(host))):
         yield
 
 

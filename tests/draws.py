@@ -118,3 +118,16 @@ def any_blueprint(rng):
         bias_first=pick(rng, [False, True]),
         shared_packing=rng.random() < 0.25,
     )
+
+
+def on_tiles(rng, depth):
+    """A blueprint for a matrix unit. Many are not legal for a given problem."""
+    return ck.Blueprint(
+        (16, 16, depth),
+        pick(rng, [(2, 2, 1), (2, 2, 1), (1, 1, 1), (1, 3, 1), (2, 1, 1)]),
+        (*ints(rng, 1, 3, 2), pick(rng, [1, 2, 5, 40])),
+        batch=pick(rng, [1, 1, 3]),
+        split_k=pick(rng, [1, 1, 1, 2]),
+        lhs_order=pick(rng, [None, None, "row_major", "unpacked"]),
+        shared_packing=rng.random() < 0.25,
+    )

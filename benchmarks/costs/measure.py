@@ -134,10 +134,10 @@ def _blueprints(problem: Product, device: Cpu, rng: random.Random | None) -> lis
         wide = winograd.ranked(problem, device)
         first = wide[:_FIRST]
     elif rng:
-        wide = search.ranked(problem, device, tiles=2, blocks=60)
+        wide = search.ranked(problem, device, count=2, blocks=60)
         first = [search.best(problem, device), *search.varied(problem, device)[:_FIRST]]
     else:
-        first = [search.best(problem, device), *search.ranked(problem, device, tiles=2, blocks=2)[:4]]
+        first = [search.best(problem, device), *search.ranked(problem, device, count=2, blocks=2)[:4]]
     return first + rng.sample(wide, min(_DRAWN, len(wide))) if rng else first
 
 

@@ -17,7 +17,8 @@ from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.problems import Array, Operands, Product, Quantized, Results
 from pallas_kernels.problems.arrays import described, plain
 from pallas_kernels.problems.epilogue import Epilogue, Output
-from pallas_kernels.problems.product import SLOTS, Factor, Form, Precision, Slot, factor_slots
+from pallas_kernels.problems.precision import Precision
+from pallas_kernels.problems.product import SLOTS, Factor, Form, Slot, factor_slots
 from pallas_kernels.support.compat import traces
 
 # For each op, the role of the pass that gives each slot.

@@ -26,7 +26,8 @@ from pallas_kernels.problems.arrays import described
 from pallas_kernels.problems.dtypes import lowest
 from pallas_kernels.problems.geometry import MAX_AXIS, Window, span
 from pallas_kernels.problems.pool import Kind
-from pallas_kernels.problems.product import SLOTS, Form, Precision
+from pallas_kernels.problems.precision import Precision, is_met
+from pallas_kernels.problems.product import SLOTS, Form
 from pallas_kernels.support.jaxprs import Aval, Equation
 
 Rule = Callable[..., jax.Array]
@@ -54,7 +55,8 @@ def _require(holds: bool, reason: str) -> None:
 
 
 def _require_numbers(operands: Sequence[jax.Array], result: Aval, precision: Precision = None) -> None:
-    floats = {result.dtype, *(x.dtype for x in operands)} <= set(dtypes.FLOATS)
+    own = {result.dtype, *(x.dtype for x in operands)}
+    floats = own <= set(dtypes.FLOATS)
     # Sums wrap in int32, which gives a narrower integer lax's bits, and a wider one other bits.
     wraps = (
         all(x.dtype in dtypes.BYTES for x in operands)
@@ -63,7 +65,7 @@ def _require_numbers(operands: Sequence[jax.Array], result: Aval, precision: Pre
     )
     sources = " and ".join(str(x.dtype) for x in operands)
     _require(floats or wraps, f"the kernels do not sum {sources} into {result.dtype}")
-    _require(isinstance(precision, tuple | None), "the kernels take no dot algorithm")
+    _require(is_met(precision, own), f"the kernels do not take the dot algorithm {precision}")
 
 
 def _checked(windows: Sequence[Window]) -> tuple[Window, ...]:

@@ -75,6 +75,8 @@ class Partition(NamedTuple):
       loads_ahead: whether each right-hand tile is loaded one column early.
       on_words: for tiles that are words of four bytes, the instruction that multiplies those.
       is_swapped: whether the left tile is then its first factor.
+      on_tiles: the instruction of a matrix unit, which `tile_product.py` runs. A `unit` is then one word.
+      parts: the bf16s that it splits an f32 into.
     """
 
     rows: int
@@ -87,6 +89,8 @@ class Partition(NamedTuple):
     loads_ahead: bool = False
     on_words: Instruction | None = None
     is_swapped: bool = False
+    on_tiles: Instruction | None = None
+    parts: int = 1
 
     @property
     def row_length(self) -> int:

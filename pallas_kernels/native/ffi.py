@@ -38,7 +38,7 @@ class Package(NamedTuple):
 
     kernel: bytes  # Its name, which ends in a hash of the others.
     object_code: bytes  # What `bundle` gives.
-    processor: bytes  # The triple, and the features that the code may use.
+    processor: bytes  # The triple, the features that the code may use, and then "amx" if it uses that.
     runtime: bytes
 
 
@@ -65,7 +65,9 @@ def package(name: str, bundled: bytes, target: Target) -> Package:
 def _shared_parts(target: Target) -> tuple[bytes, bytes]:
     from pallas_kernels.native import machine_code
 
-    processor = json.dumps([target.triple, sorted(target.required_features)]).encode()
+    processor = json.dumps(
+        [target.triple, sorted(target.required_features), *["amx"] * target.has_amx]
+    ).encode()
     runtime = machine_code.object_code(machine_code.source("runtime.ll"), target)
     return zlib.compress(processor), zlib.compress(runtime)
 
@@ -158,11 +160,16 @@ def _link(attributes: Sequence["ctypes._Pointer[_Span]"]) -> int | None:
 def _insert(kernel: Package) -> None:
     from pallas_kernels.native import machine_code
 
-    triple, features = json.loads(zlib.decompress(kernel.processor))
+    triple, features, *uses_amx = json.loads(zlib.decompress(kernel.processor))
     if lacking := targets.host().lacks(triple, features):
         raise SetupError(
             f"the kernel {kernel.kernel.decode()} was compiled for a processor with {', '.join(lacking)}, "
             "which this one lacks; compile the function here, or save it with jax.export"
+        )
+    if uses_amx and not targets.offers_amx(targets.host()):
+        raise SetupError(
+            f"the kernel {kernel.kernel.decode()} was compiled for AMX, which the operating system refuses "
+            "this process; compile the function here, or save it with jax.export"
         )
     code, *named = _streams(kernel.object_code)
     imports = {

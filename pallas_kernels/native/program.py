@@ -4,6 +4,7 @@ A program is one point of the parallel grid axes; it loops over the sequential o
 `handler`, which takes XLA's call frame and hands the programs to the runtime's `launch`.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -14,7 +15,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_kernels.errors import CompileError
-from pallas_kernels.native import halves, memory, prefetching, subroutines, translate, values
+from pallas_kernels.native import amx, halves, memory, prefetching, subroutines, translate, values
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import ATTRIBUTES, Builder, Vec
 from pallas_kernels.native.memory import Ref
@@ -183,7 +184,10 @@ def _program(builder: Builder, call: Parameters, parallel: Sequence[int], option
         index = _shuffled(builder, index, programs)
         previous = builder.select(is_kept, _shuffled(builder, previous, programs), Vec("-1", "i64"))
     listed = ", ".join(map(str, [*arguments, sizes, index, previous]))
-    builder.do(f"ret {builder.effect(f'call ptr @body({listed})', 'ptr')}")
+    uses_amx = options.target.has_amx and _has(call, "multiply_tiles")
+    with amx.configured(builder) if uses_amx else contextlib.nullcontext():
+        error = builder.effect(f"call ptr @body({listed})", "ptr")
+    builder.do(f"ret {error}")
 
 
 def _check_supported(call: Parameters, semantics: Sequence[str]) -> None:
@@ -199,14 +203,14 @@ def _check_supported(call: Parameters, semantics: Sequence[str]) -> None:
             raise CompileError(f"indices are int32, so every axis must be shorter than 2^31, unlike {shape}")
 
 
-def _asks_what_it_follows(call: Parameters) -> bool:
-    return any(equation.primitive.name == "follows" for equation in jaxprs.walk(call["jaxpr"]))
+def _has(call: Parameters, primitive: str) -> bool:
+    return any(equation.primitive.name == primitive for equation in jaxprs.walk(call["jaxpr"]))
 
 
 def _poison_scratch(builder: Builder, call: Parameters, previous: Vec, nbytes: Vec) -> Vec:
     """Fills scratch with NaN, and says if it was kept instead: every other time, if the kernel asks."""
     is_even = builder.binary("icmp eq", builder.binary("and", previous, 1), 0)
-    is_kept = builder.binary("and", is_even, int(_asks_what_it_follows(call)))
+    is_kept = builder.binary("and", is_even, int(_has(call, "follows")))
     length = builder.select(is_kept, Vec("0", "i64"), nbytes)
     builder.do(builder.call("memset", "ptr", Vec("%scratch", "ptr"), Vec("255", "i32"), length))
     return is_kept
@@ -248,7 +252,7 @@ def _body(builder: Builder, call: Parameters, parallel: list[int], options: Opti
     outer, steps = unravel(program, parallel), shapes.points(builder, sequential).emit(builder)
     queue = prefetching.Queue.on_stack(builder)
 
-    earlier = unravel(previous, parallel) if _asks_what_it_follows(call) else {}
+    earlier = unravel(previous, parallel) if _has(call, "follows") else {}
 
     def follows(axes: Sequence[int]) -> Vec:
         is_same = builder.binary("icmp sge", previous, 0)

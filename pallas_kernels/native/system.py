@@ -1,15 +1,27 @@
 """What the operating system says of the processor. Whatever it does not say is left out."""
 
 import contextlib
+import ctypes
 import math
 import os
 import pathlib
 import re
+import sys
 from collections.abc import Iterator, Set
 
 _CPUINFO = pathlib.Path("/proc/cpuinfo")
 _CPUS = pathlib.Path("/sys/devices/system/cpu")
 _CGROUPS, _OWN_CGROUPS = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/self/cgroup")
+# Linux's arch_prctl on x86-64, its ARCH_REQ_XCOMP_PERM, and XFEATURE_XTILEDATA.
+_REQUEST_TILES = 158, 0x1023, 18
+
+
+def grants_tiles() -> bool:
+    """Asks that this process may use AMX, or else its first tile would kill it. For x86-64 alone.
+
+    Linux refuses before 5.16, in some sandboxes, and while any thread has too small a stack for signals.
+    """
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(*map(ctypes.c_long, _REQUEST_TILES))
 
 
 def affinity() -> set[int]:

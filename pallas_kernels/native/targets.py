@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Collection, Mapping
 
 from pallas_kernels.native import system
@@ -43,16 +44,18 @@ _ONE_MULTIPLIER = {
 _FOUR_MULTIPLIERS = ("apple-", "cortex-x", "grace", "neoverse-v")
 # Its L3 serves only a few cores, and is close to them.
 _ZEN_L3_BYTES_PER_CYCLE = 16
+_AMX = frozenset({"amx-tile", "amx-bf16", "amx-int8"})
 
 
 @dataclasses.dataclass(frozen=True)
 class Target:
-    """What LLVM generates code for, and what planning assumes."""
+    """What LLVM generates code for, and what planning assumes. Unless it `has_amx`, tiles are in software."""
 
     device: device.Cpu
     triple: str
     cpu: str
     features: str = ""
+    has_amx: bool = False
 
     @property
     def has_mask_registers(self) -> bool:
@@ -67,6 +70,12 @@ class Target:
     @property
     def required_features(self) -> set[str]:
         return {name for name, is_on in _stated(self.features).items() if is_on}
+
+    def with_tiles(self, has_amx: bool) -> "Target":
+        """The same target, for which plans may use a matrix unit."""
+        dots = *self.device.dots, *(row for row in instructions.DOTS if row.family == "amx")
+        own = dataclasses.replace(self.device, dots=tuple(dict.fromkeys(dots)))
+        return dataclasses.replace(self, device=own, has_amx=has_amx)
 
     def lacks(self, triple: str, features: Collection[str]) -> list[str]:
         """The features, or the architecture, that code for `triple` needs and this processor lacks."""
@@ -158,8 +167,14 @@ def _arm_features(triple: str, features: Mapping[str, bool], listed: Collection[
     return {**features, **found}
 
 
+def offers_amx(host: Target) -> bool:
+    """Whether this host has AMX, and its system lets this process use it."""
+    return host.required_features >= _AMX and host.device.vector_bytes == 64 and system.grants_tiles()
+
+
 @functools.cache
 def host() -> Target:
+    """This machine. AMX waits to be asked for, since its kernels have run only in their software form."""
     import llvmlite.binding as llvm
 
     try:
@@ -172,4 +187,5 @@ def host() -> Target:
     cores = min(filter(None, [len(cpus), system.quota(), system.pool_size()]))
     sizes = {f"l{level}": size for level, size in system.data_caches(cpus, cores).items() if level <= 3}
     sized = dataclasses.replace(found.device, **sizes, cores=cores, withheld=len(cpus) - cores)  # type: ignore[arg-type]
-    return dataclasses.replace(found, device=sized)
+    found = dataclasses.replace(found, device=sized)
+    return found.with_tiles(True) if os.environ.get("CUBEK_AMX") == "1" and offers_amx(found) else found

@@ -17,12 +17,14 @@ from jax.extend import core
 from pallas_kernels.errors import CompileError
 from pallas_kernels.native import (
     affine,
+    amx,
     composites,
     dots,
     elementwise,
     memory,
     prefetching,
     subroutines,
+    tiles,
     unpacking,
     values,
 )
@@ -57,35 +59,40 @@ class Context:
     front: Vec | None = None
 
 
-Rule = Callable[..., Value | list[Value]]  # (context, equation, *operands)
+class Unwritten(NamedTuple):
+    """A tile, which is in no vectors. All that can be done with it is to `write` it to a ref."""
+
+    write: Callable[[Ref], None]
+
+
+Rule = Callable[..., Value | Unwritten | list[Value]]  # (context, equation, *operands)
 _RULES: dict[str, Rule] = {}
 _subroutines: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, subroutines.Subroutine]]
 _subroutines = weakref.WeakKeyDictionary()
-_ADDRESSING = ("prefetch", "queue")
+_HINTS = ("prefetch", "queue")
 # A power by repeated squaring loses a digit or two at this exponent.
 _LARGEST_WHOLE_POWER = 64
 
 
 def evaluate(context: Context, closed: Jaxpr, *arguments: Value | Ref) -> list[Value]:
     jaxpr, constants = jaxprs.opened(closed)
-    known = dict(zip(jaxpr.invars, arguments, strict=True))
+    known = dict[core.Var, Value | Ref | Unwritten](zip(jaxpr.invars, arguments, strict=True))
     for variable, array in zip(jaxpr.constvars, constants, strict=True):
         known[variable] = values.constant(context.builder, np.asarray(array, jaxprs.aval(variable).dtype))
 
-    def read(atom: jaxprs.Atom) -> Value | Ref:
+    def read(atom: jaxprs.Atom) -> Value | Ref | Unwritten:
         if isinstance(atom, core.Literal):
             return values.constant(context.builder, np.asarray(atom.val, jaxprs.aval(atom).dtype))
         return known[atom]
 
-    used, only_addressed = _uses(jaxpr)
+    used, tiled, hinted = _uses(jaxpr)
     for equation in jaxpr.eqns:
         try:
-            if equation.primitive.name == "get" and equation.outvars[0] in only_addressed:
+            if equation.primitive.name == "get" and ((own := equation.outvars[0]) in tiled or own in hinted):
                 ref, *leaves = map(read, equation.invars)
-                unchecked = dataclasses.replace(cast(Ref, ref), checks_indices=False, poisons=True)
-                known[equation.outvars[0]] = _view(
-                    context.builder, equation, unchecked, cast(list[Value], leaves)
-                )
+                assert isinstance(ref, Ref)
+                ref = dataclasses.replace(ref, checks_indices=False, poisons=True) if own in hinted else ref
+                known[own] = _view(context.builder, equation, ref, cast(list[Value], leaves))
                 continue
             if equation.primitive.name == "swap" and equation.outvars[0] not in used:
                 cast(Rule, _store)(context, equation, *map(read, equation.invars))
@@ -102,15 +109,18 @@ def evaluate(context: Context, closed: Jaxpr, *arguments: Value | Ref) -> list[V
     return cast(list[Value], [read(atom) for atom in jaxpr.outvars])
 
 
-def _uses(jaxpr: core.Jaxpr) -> tuple[set[core.Var], set[core.Var]]:
-    """The values that are needed, and those that only hints take. A read of those may lie anywhere."""
-    used, hinted = list(jaxpr.outvars), []
+def _uses(jaxpr: core.Jaxpr) -> tuple[set[core.Var], ...]:
+    """The values that are needed, those that tiles take, and those that only hints take.
+
+    Of the last two kinds just the address is taken. A hint's may lie anywhere.
+    """
+    used, tiled, hinted = list(jaxpr.outvars), list[jaxprs.Atom](), list[jaxprs.Atom]()
     for equation in jaxpr.eqns:
-        cut = 1 if equation.primitive.name in _ADDRESSING else len(equation.invars)
-        used += equation.invars[:cut]
+        cut = 1 if equation.primitive.name in _HINTS else len(equation.invars)
+        (tiled if equation.primitive.name in tiles.PRIMITIVES else used).extend(equation.invars[:cut])
         hinted += equation.invars[cut:]
-    needed = {atom for atom in used if isinstance(atom, core.Var)}
-    return needed, {atom for atom in hinted if isinstance(atom, core.Var)} - needed
+    needed, *others = ({x for x in atoms if isinstance(x, core.Var)} for atoms in (used, tiled, hinted))
+    return needed, *(own - needed for own in others)
 
 
 def _rule(*names: str) -> Callable[[Rule], Rule]:
@@ -207,9 +217,11 @@ def _convert(context: Context, equation: Equation, x: Value) -> Value:
 @_rule("bitcast_convert_type")
 def _bitcast(context: Context, equation: Equation, x: Value) -> Value:
     builder, (dtype, shape) = context.builder, _result(equation)
-    ratio = dtype.itemsize // x.dtype.itemsize
-    if not ratio:
-        raise CompileError(f"a bitcast may join elements but not split them, unlike {x.dtype} to {dtype}")
+    if not (ratio := dtype.itemsize // x.dtype.itemsize):
+        pieces = [
+            elementwise.bitcast(builder, vec, dtype, vec.width * shape[-1]) for vec in x.vectors(builder)
+        ]
+        return values.from_pieces(dtype, shape, pieces)
     widths = values.vector_widths(shape, builder.lanes)
     parts = zip(x.cut(builder, [ratio * width for width in widths]), widths, strict=True)
     return values.from_vectors(
@@ -229,6 +241,12 @@ def _top_field(context: Context, equation: Equation, words: Value) -> Value:
 def _on_quads(context: Context, equation: Equation, *operands: Value) -> Value:
     emit = functools.partial(getattr(dots, equation.primitive.name), context.builder, **equation.params)
     return _map(context.builder, *_result(equation), emit, *operands)
+
+
+@_rule(*tiles.PRIMITIVES)
+def _on_tiles(context: Context, equation: Equation, *reads: Ref) -> Unwritten:
+    emit = getattr(amx, equation.primitive.name)
+    return Unwritten(lambda into: emit(context.builder, into, *reads, **equation.params))
 
 
 @_rule("select_n")
@@ -463,12 +481,13 @@ def _follows(context: Context, equation: Equation) -> Value:
     return Value(BOOL, (), [context.hints.follows(equation.params["axes"])])
 
 
-def _store(context: Context, equation: Equation, ref: Ref, x: Value, *leaves: Value) -> None:
+def _store(context: Context, equation: Equation, ref: Ref, x: Value | Unwritten, *leaves: Value) -> None:
     if ref.is_input:
         raise CompileError(
             "a kernel may not write to an input, which is the caller's own array; use an output or scratch"
         )
-    memory.store(context.builder, _view(context.builder, equation, ref, leaves), x)
+    view = _view(context.builder, equation, ref, leaves)
+    return x.write(view) if isinstance(x, Unwritten) else memory.store(context.builder, view, x)
 
 
 @_rule("swap", "addupdate")

@@ -10,8 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pallas_kernels.problems import Product, dtypes
-from pallas_kernels.problems.product import factor_slots
+from pallas_kernels.problems import dtypes
 
 
 class Instruction(NamedTuple):
@@ -20,7 +19,9 @@ class Instruction(NamedTuple):
     Attributes:
       operands, sums: the dtypes that it multiplies, and adds in.
       slots: its speed, as the time that it takes beside one multiply-add of floats.
+      rows: more than one on a matrix unit.
       mixes: whether `operands` are only its vector's. The other factor is then int8.
+      left: on a matrix unit, the left factor's dtype if that is not `operands` too.
     """
 
     operands: str
@@ -32,20 +33,26 @@ class Instruction(NamedTuple):
     slots: float = 1
     rows: int = 1
     mixes: bool = False
+    left: str = ""
 
-    def takes(self, factors: Sequence[np.dtype], sums: np.dtype) -> bool:
-        """Whether it holds factors of these dtypes exactly, and adds in that of the sums."""
-        return (
-            not self.mixes
-            and sums.name == self.sums
-            and all(
-                factor.name == self.operands or (self.operands == "int16" and factor.itemsize == 1)
-                for factor in factors
-            )
+    @property
+    def factors(self) -> tuple[np.dtype, np.dtype]:
+        """The dtypes of its left and its right factor."""
+        return np.dtype(self.left or self.operands), np.dtype(self.operands)
+
+    def takes(self, factors: Sequence[np.dtype], sums: np.dtype, parts: int) -> bool:
+        """Whether it multiplies these dtypes, left and right, exactly or as so many `parts` of bf16."""
+        if self.mixes or sums.name != self.sums:
+            return False
+        return (self.rows > 1 and parts > 0) or all(
+            given == own or (own == np.int16 and given.itemsize == 1)
+            for given, own in zip(factors, self.factors, strict=True)
         )
 
     def takes_codes(self, bits: int) -> bool:
         """Whether it multiplies codes of so many bits by rounded activations."""
+        if self.rows > 1:  # Storing and scaling each group's sums would take longer than tiles of bf16 do.
+            return False
         return self.operands == "int8" or (self.mixes and bits <= int(self.operands.removeprefix("uint")))
 
     def offset(self, bits: int) -> int:
@@ -76,21 +83,25 @@ DOTS = (
     Instruction("bfloat16", 2, "float32", "avx512", "avx512bf16", "x86.avx512bf16.dpbf16ps.512"),
     Instruction("int8", 4, "int32", "neon", "dotprod", "aarch64.neon.sdot.v4i32.v16i8"),
     Instruction("uint8", 4, "int32", "neon", "dotprod", "aarch64.neon.udot.v4i32.v16i8"),
+    Instruction("bfloat16", 32, "float32", "amx", "amx-bf16", "x86.tdpbf16ps", slots=32, rows=16),
+    Instruction("int8", 64, "int32", "amx", "amx-int8", "x86.tdpbssd", slots=32, rows=16),
+    Instruction("uint8", 64, "int32", "amx", "amx-int8", "x86.tdpbuud", slots=32, rows=16),
+    Instruction("int8", 64, "int32", "amx", "amx-int8", "x86.tdpbusd", slots=32, rows=16, left="uint8"),
+    Instruction("uint8", 64, "int32", "amx", "amx-int8", "x86.tdpbsud", slots=32, rows=16, left="int8"),
 )
 
 
-def taking(problem: Product) -> Mapping[int, Instruction]:
-    """By depth, the dot instructions that can multiply a product's factors, and the plain one."""
-    return _taking(
-        problem.accumulator, *(getattr(problem, slot).dtype for slot in factor_slots(problem.slot))
-    )
-
-
 @functools.cache
-def _taking(sums: np.dtype, *factors: np.dtype) -> Mapping[int, Instruction]:
+def taking(factors: tuple[np.dtype, np.dtype], sums: np.dtype, parts: int) -> Mapping[int, Instruction]:
+    """By depth, the dot instructions that can multiply such factors, and the plain one."""
     # Every processor has the plain one. Integers take a multiplication and then an addition.
     plain = Instruction(sums.name, 1, sums.name, slots=2 if sums.kind == "i" else 1)
-    return {1: plain} | {row.depth: row for row in DOTS if row.takes(factors, sums)}
+    return {1: plain} | {row.depth: row for row in DOTS if row.takes(factors, sums, parts)}
+
+
+def for_parts(rows: Sequence[Instruction]) -> Instruction | None:
+    """The row that multiplies tiles of bf16, if a processor has a matrix unit."""
+    return next((row for row in rows if row.rows > 1 and row.operands == "bfloat16"), None)
 
 
 def for_codes(rows: Sequence[Instruction], bits: int) -> Instruction | None:

@@ -10,7 +10,7 @@ import numpy as np
 from pallas_kernels import problems
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.plan import Plan
-from pallas_kernels.problems import Operands, Problem, Product, Results, dtypes
+from pallas_kernels.problems import Operands, Problem, Product, Results, dtypes, precision
 
 Taken = TypeVar("Taken", bound=Problem)
 Device = TypeVar("Device")
@@ -43,11 +43,15 @@ class Routine(Generic[Taken, Device, Launcher]):
 
 @dataclasses.dataclass(frozen=True)
 class Backend(Generic[Device, Launcher]):
-    """A backend's table of routines, and the dtypes that they take. `title` names it in messages."""
+    """A backend's table of routines, and the dtypes that they take. `title` names it in messages.
+
+    If it `sums_in_f32`, it does so with all the digits of an f32, and so meets some dot algorithms.
+    """
 
     title: str
     dtypes: Collection[np.dtype]
     routines: Sequence[Routine[Any, Device, Launcher]]
+    sums_in_f32: bool = False
 
     def accepting(
         self, problem: Problem, blueprint: Blueprint | None, device: Device
@@ -62,7 +66,9 @@ class Backend(Generic[Device, Launcher]):
         """The dtype or precision that keeps the problem from every routine, if one does."""
         refused = [array.dtype for array in problems.arrays_of(problem) if array.dtype not in self.dtypes]
         if isinstance(problem, Product):
-            if not isinstance(problem.precision, tuple | None):
+            own = [array.dtype for array in (*problem.factors, problem.result)]
+            is_met = self.sums_in_f32 and precision.is_met(problem.precision, own)
+            if precision.is_algorithm(problem.precision) and not is_met:
                 return f"the {self.title} kernels do not take the dot algorithm {problem.precision}"
             factors = [*filter(dtypes.is_float, self.dtypes), *dtypes.BYTES]
             refused += [factor.dtype for factor in problem.factors if factor.dtype not in factors]

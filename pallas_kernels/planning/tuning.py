@@ -14,7 +14,7 @@ from typing import Any
 from pallas_kernels.errors import SetupError
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
-from pallas_kernels.problems import Product, Quantized
+from pallas_kernels.problems import Product, Quantized, dtypes, precision
 from pallas_kernels.problems.product import SLOTS
 from pallas_kernels.support import files
 
@@ -41,12 +41,15 @@ def problem_key(problem: Product) -> str:
     words += [
         f"stride={window.stride},dilation={window.dilation},low={window.low}" for window in form.windows
     ]
+    has_f32 = any(factor.dtype == dtypes.FLOAT32 for factor in problem.factors)
+    is_split = problem.parts and has_f32 and precision.is_algorithm(problem.precision)
     options = {
         f"groups={form.groups}": form.groups > 1,
         "transpose_x": form.transpose_x,
         "transpose_w": form.transpose_w,
         form.algorithm: form.algorithm != "direct",
         f"bias={problem.bias}": problem.bias,
+        f"parts={problem.parts}": is_split,
     }
     words += [word for word, is_set in options.items() if is_set]
     for i, operand in enumerate(problem.operands.values()):

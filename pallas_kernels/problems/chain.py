@@ -35,11 +35,15 @@ class Read:
 
 @dataclasses.dataclass(frozen=True)
 class Expand:
-    """The product of two terms, `[rows, depth]` and `[columns, depth]`, along the depth."""
+    """The product of two terms, `[rows, depth]` and `[columns, depth]`, along the depth.
+
+    `parts` is as in a `Product`.
+    """
 
     rows: int
     columns: int
     dtype: np.dtype
+    parts: int = 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,6 +73,7 @@ class Contract:
     term: int
     axis: int
     dtype: np.dtype
+    parts: int = 0
 
 
 Step = Read | Expand | Apply | Reduce | Contract

@@ -9,17 +9,17 @@ from typing import Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.arrays import Array, Operands, Quantized, Results, Shaped
 from pallas_kernels.problems.epilogue import Epilogue, Output
 from pallas_kernels.problems.geometry import Window
+from pallas_kernels.problems.precision import Precision, parts
+from pallas_kernels.problems.quantization import KINDS
 
 Slot = Literal["x", "w", "y"]
 SLOTS: tuple[Slot, ...] = ("x", "w", "y")
 Factor = Array | Quantized[Array]
-Precision = tuple[lax.Precision, lax.Precision] | lax.DotAlgorithm | lax.DotAlgorithmPreset | None
 
 
 def factor_slots(slot: Slot) -> list[Slot]:
@@ -174,6 +174,18 @@ class Product:
         """The dtype of the sums. Integer factors are summed as integers, whatever the bias and the result."""
         summed = dtypes.accumulator(*(factor.dtype for factor in self.factors))
         return self.finishing if dtypes.is_inexact(summed) else summed
+
+    @functools.cached_property
+    def parts(self) -> int:
+        """The bf16s that a matrix unit may take for each element of the factors, or 0 if it may not.
+
+        One errs less than the byte that an activation may be rounded to.
+        """
+        kinds = [KINDS[x.quantization.kind] for x in self.operands.values() if isinstance(x, Quantized)]
+        factors = [factor.dtype for factor in self.factors]
+        has_integers = [kind.mantissa for kind in kinds] == [None] and all(map(dtypes.is_float, factors))
+        may_round = self.form.activations and has_integers
+        return parts(self.precision, [dtypes.BFLOAT16] if may_round else factors, self.accumulator)
 
     @functools.cached_property
     def finishing(self) -> np.dtype:

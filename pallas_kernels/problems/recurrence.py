@@ -69,10 +69,14 @@ class Reduce(Value):
 
 @dataclasses.dataclass(frozen=True)
 class Multiply(Value):
-    """The product of a source, which is no `Read` or part of one, with an operand of `[its width, width]`."""
+    """The product of a source, which is no `Read` or part of one, with an operand of `[its width, width]`.
+
+    `parts` is as in a `Product`.
+    """
 
     source: int
     operand: int
+    parts: int = 0
 
 
 def sources_of(step: Value) -> list[int]:

@@ -11,6 +11,7 @@ from jax import lax
 
 from cubek_jax.programs.fusion.graph import Anchor, Node, Opaque, Pick
 from pallas_kernels.problems import Product, dtypes
+from pallas_kernels.problems.precision import Precision, is_met
 from pallas_kernels.problems.product import SLOTS, factor_slots
 from pallas_kernels.problems.strided import Shape, Strided, strides_of
 from pallas_kernels.support import jaxprs
@@ -18,11 +19,6 @@ from pallas_kernels.support.compat import traces
 
 Strides = tuple[int, ...]
 LEFT, RIGHT, RESULT = range(3)  # The places of a product's arrays.
-# The dot algorithms that only round their factors, and sum in f32.
-_ROUNDINGS = {
-    lax.DotAlgorithmPreset.BF16_BF16_F32: dtypes.BFLOAT16,
-    lax.DotAlgorithmPreset.F32_F32_F32: dtypes.FLOAT32,
-}
 
 
 class Unfit(Exception):
@@ -75,14 +71,13 @@ class Dot(NamedTuple):
       arrays: its two factors and its result.
       sizes: those of all its axes.
       strides: theirs in each array.
-      rounding: the dtype that a dot algorithm rounds the factors to.
     """
 
     node: Node
     arrays: tuple[Node, Node, Node]
     sizes: Shape
     strides: tuple[Strides, ...]
-    rounding: np.dtype | None = None
+    precision: Precision
 
     @staticmethod
     def giving(result: Node) -> "Dot | None":
@@ -95,10 +90,9 @@ class Dot(NamedTuple):
         if isinstance(node.op, Anchor) and isinstance(problem := node.op.problem, Product):
             if problem.form.windows or problem.form.groups > 1 or problem.epilogue or problem.saved:
                 return None
-            return Dot(node, arrays, *_merged(*_product_axes(problem)))
+            return Dot(node, arrays, *_merged(*_product_axes(problem)), problem.precision)
         if isinstance(node.op, Opaque) and _is_plain_dot(equation := node.op.equation):
-            rounding = _ROUNDINGS.get(equation.params["precision"])
-            return Dot(node, arrays, *_merged(*_dot_axes(equation)), rounding)
+            return Dot(node, arrays, *_merged(*_dot_axes(equation)), equation.params["precision"])
         return None
 
     @property
@@ -130,8 +124,8 @@ class Dot(NamedTuple):
 def _is_plain_dot(equation: jaxprs.Equation) -> bool:
     if equation.primitive is not lax.dot_general_p or not traces.is_plain(equation):
         return False
-    precision, avals = equation.params["precision"], jaxprs.avals([*equation.invars, *equation.outvars])
-    is_known = isinstance(precision, tuple | None) or precision in _ROUNDINGS
+    avals = jaxprs.avals([*equation.invars, *equation.outvars])
+    is_known = is_met(equation.params["precision"], (x.dtype for x in avals))
     return is_known and all(x.size and traces.is_on_device(x) for x in avals)
 
 

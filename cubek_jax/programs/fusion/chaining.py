@@ -25,7 +25,7 @@ from cubek_jax.programs.fusion.graph import (
     Whole,
 )
 from cubek_jax.programs.fusion.regions import Frame, Region, Sink
-from pallas_kernels.problems import Array, Chain, chain, dtypes
+from pallas_kernels.problems import Array, Chain, chain, dtypes, precision
 from pallas_kernels.problems.chain import COLUMNS, ROWS
 from pallas_kernels.problems.formula import Operation, Scalar, Source
 from pallas_kernels.problems.geometry import MAX_AXIS
@@ -183,10 +183,7 @@ class _Writer:
         place = self.place(
             _unwidened(dot.arrays[side]), strides, dot.depth(own), self.region.levels[dot.node]
         )
-        place = place._replace(node=_unwidened(place.node))
-        if dot.rounding not in (None, place.node.dtype):
-            raise Unfit
-        return place
+        return place._replace(node=_unwidened(place.node))
 
     def place(self, node: Node, strides: Strides, depth: int, level: int) -> _Place:
         """Where to read a node: in the array that it is a copy of, if vectors can run along that."""
@@ -216,6 +213,10 @@ def _unwidened(node: Node) -> Node:
     """The node, or the narrower floats that it was converted from."""
     source = node.operands[0] if node.name == "convert_element_type" else node
     return source if source.dtype in dtypes.FLOATS and source.dtype.itemsize < node.dtype.itemsize else node
+
+
+def _parts(dot: Dot) -> int:
+    return precision.parts(dot.precision, (_unwidened(x).dtype for x in dot.arrays[:RESULT]), dot.accumulator)
 
 
 class _Steps:
@@ -287,8 +288,6 @@ class _Steps:
 
     def _sum(self, sink: Sink) -> int:
         writer, source = self.writer, self.value(sink.source, self.region.wide[sink.source])
-        if sink.dot and sink.dot.rounding:
-            source = self._converted(source, sink.dot.rounding)
         source = self._converted(source, writer.accumulator)
         if not sink.dot and sink.result.dtype != writer.accumulator:
             raise Unfit
@@ -297,7 +296,8 @@ class _Steps:
         one = Node(sink.result.number, Constant(Scalar.of(1, writer.accumulator)), (), (), writer.accumulator)
         factor = writer.other_factor(sink) if sink.dot else _Place(one, (0,) * len(sink.strides))
         axis, role = (COLUMNS, "columns") if sink.sums_columns else (ROWS, "rows")
-        return self._step(chain.Contract(source, self._term(factor, role), axis, writer.accumulator))
+        parts = _parts(sink.dot) if sink.dot else 0
+        return self._step(chain.Contract(source, self._term(factor, role), axis, writer.accumulator, parts))
 
     def _value(self, node: Node, strides: Strides) -> Source:
         """The step for a node in which the frame's axes have these strides."""
@@ -311,7 +311,8 @@ class _Steps:
             raise Unfit  # A row's value goes to other rows.
         if node in region.producers:
             rows, columns = map(self._term, writer.factors(node), ("rows", "columns"))
-            return self._converted(self._step(chain.Expand(rows, columns, writer.accumulator)), node.dtype)
+            product = chain.Expand(rows, columns, writer.accumulator, _parts(region.producers[node]))
+            return self._converted(self._step(product), node.dtype)
         if node in region and isinstance(op, Reduction):
             source = self.value(node.operands[0], region.wide[node.operands[0]])
             assert isinstance(source, int) and op.kind in ("sum", "max", "min")

@@ -21,7 +21,7 @@ from jax.extend import core
 from cubek_jax.primitives import fused
 from cubek_jax.programs import gains
 from cubek_jax.programs.loops.body import Body, Loop, Values
-from pallas_kernels.problems import Array, Recurrence, dtypes, recurrence
+from pallas_kernels.problems import Array, Recurrence, dtypes, precision, recurrence
 from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES, Operation, Scalar, Source
 from pallas_kernels.problems.geometry import MAX_AXIS
 from pallas_kernels.problems.recurrence import Apply, Carried, Join, Multiply, Part, Read, Reduce, Value
@@ -316,9 +316,8 @@ class Kernel:
         )
         side = int(not self._body.varies(equation.invars[0]))
         x, weights = equation.invars[side], equation.invars[1 - side]
-        is_plain = isinstance(equation.params["precision"], tuple | None) and all(
-            aval.dtype in dtypes.FLOATS for aval in avals
-        )
+        asked, types = equation.params["precision"], [aval.dtype for aval in avals]
+        is_plain = precision.is_met(asked, types) and set(types) <= set(dtypes.FLOATS)
         _require(
             is_plain and not batch[0] and isinstance(weights, core.Var) and not self._body.varies(weights)
         )
@@ -341,9 +340,8 @@ class Kernel:
             whole = part.source
         if isinstance(self._list[whole], Read) or avals[side].dtype != wide:
             source = self._copied(source, depth, wide)
-        product = self._step(
-            Multiply(width, wide, source, self._operand(weights, order + free[1 - side], (depth, width)))
-        )
+        operand = self._operand(weights, order + free[1 - side], (depth, width))
+        product = self._step(Multiply(width, wide, source, operand, precision.parts(asked, types[:2], wide)))
         return product if avals[-1].dtype == wide else self._copied(product, width, avals[-1].dtype)
 
 

@@ -26,6 +26,7 @@ from pallas_kernels.cpu.blocks import Coordinates
 from pallas_kernels.cpu.chain import matrices
 from pallas_kernels.cpu.chain.matrices import Matrix, Scalars, Window
 from pallas_kernels.cpu.chain.schedule import Pass, Schedule
+from pallas_kernels.cpu.tile_product import Panels, Worker
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import (
     Index,
@@ -61,11 +62,19 @@ _OFF, _ON = Traced(np.int32(0)), Traced(np.int32(1))
 
 
 class Product(NamedTuple):
-    """A product's register tile and depth, and in scratch the lines that its depth takes."""
+    """A product's register tile and depth, and in scratch the lines that its depth takes.
+
+    Attributes:
+      minor, pitch: the axis along the lines of its staged factor, and their stride.
+      paired: on a matrix unit, the elements between the panels of its right factor, and between the planes.
+    """
 
     partition: Partition
     depth: Index
     lines: Index
+    minor: int
+    pitch: Index
+    paired: tuple[Index, Index]
 
 
 class Layout(NamedTuple):
@@ -75,7 +84,6 @@ class Layout(NamedTuple):
       block: the rows in a block, which are whole panels of `width`.
       chunk: the columns in a chunk. In scratch a chunk takes `lines` lines, and all the columns `all_lines`.
       turns: the blocks that one program takes in turn.
-      pitches: by term, the stride of the lines of a chunk of a factor that has columns, once it is loaded.
       minors: by name, the axis along which each array lies in memory.
       outputs: by name, the step that each holds.
     """
@@ -90,7 +98,6 @@ class Layout(NamedTuple):
     width: int
     lanes: int
     products: Mapping[int, Product]
-    pitches: Mapping[int, Index]
     minors: Mapping[str, int]
     outputs: Mapping[str, int]
 
@@ -140,8 +147,8 @@ class _Block:
         step, product, layout = self.schedule.steps[number], self.layout.products[number], self.layout
         extents = {ROWS: self.rows, DEPTH: product.depth}
         if isinstance(step, Expand):
-            self._load(term_name(step.rows), extents, self._by_depth(f"factor{number}", number))
-            return
+            self._load(term_name(step.rows), extents, factor := self._by_depth(f"factor{number}", number))
+            return self._pair(number, factor, product.depth, self.panels)
         assert isinstance(step, Contract)
         sums = self.scratch[f"sums{number}"]
         if step.axis == COLUMNS:
@@ -149,7 +156,9 @@ class _Block:
             return
         extents = {DEPTH: product.depth, ROWS: self.rows}
         width = product.partition.row_length
-        self._load(term_name(step.term), extents, self._matrix(f"factor{number}", layout.block, width=width))
+        factor = self._matrix(f"factor{number}", layout.block, width=width)
+        self._load(term_name(step.term), extents, factor)
+        self._pair(number, factor, self.rows, steps(product.depth, width))
         length = steps(product.depth, width) * layout.all_lines * width
         loops.when(turn == 0, lambda: matrices.clear(sums, length, width))
 
@@ -276,14 +285,9 @@ class _Block:
                 )
             else:
                 assert isinstance(step, Expand)
-                partition, depth, _ = self.layout.products[number]
-                left, right = (
-                    self._staged(step.columns, depth, chunk, COLUMNS),
-                    self._by_depth(f"factor{number}", number),
-                )
-                matrices.multiply(
-                    partition, left, right, buffer, (self._length(chunk), self.panels), depth, _OFF
-                )
+                left = self._staged(number, step.columns, chunk, COLUMNS)
+                right, shape = self._by_depth(f"factor{number}", number), (self._length(chunk), self.panels)
+                self._multiply(number, left, right, buffer, shape, self.layout.products[number].depth, _OFF)
 
     def _finish(self, number: int, chunk: Index) -> None:
         step, layout, length = self.schedule.steps[number], self.layout, self._length(chunk)
@@ -292,10 +296,14 @@ class _Block:
                 window = self._window(name, {ROWS: self.rows, COLUMNS: length}, chunk)
                 matrices.store(self._buffer(number, chunk), window, layout.lanes)
             return
-        (partition, depth, _), values = layout.products[number], self._buffer(step.source, chunk)
+        (partition, depth, *_), values = layout.products[number], self._buffer(step.source, chunk)
         if step.axis == COLUMNS:
-            left, sums = self._staged(step.term, depth, chunk, DEPTH), self._by_depth(f"sums{number}", number)
-            matrices.multiply(partition, left, values, sums, (depth, self.panels), length, _ON)
+            left, sums = (
+                self._staged(number, step.term, chunk, DEPTH),
+                self._by_depth(f"sums{number}", number),
+            )
+            self._pair(number, values, length, self.panels)
+            self._multiply(number, left, values, sums, (depth, self.panels), length, _ON)
         else:
             left, width = (
                 Scalars(values.ref, values.start, layout.width, 1, values.panel, layout.width),
@@ -306,7 +314,28 @@ class _Block:
                 self._matrix(f"factor{number}", layout.block, width=width),
                 (length, steps(depth, width)),
             )
-            matrices.multiply(partition, left, right, sums, shape, self.rows, _ON)
+            self._multiply(number, left, right, sums, shape, self.rows, _ON)
+
+    def _pair(self, product: int, right: Matrix, lines: Index, panels: Index) -> None:
+        """Gives a product its right factor, if it runs on a matrix unit."""
+        if (partition := self.layout.products[product].partition).on_tiles:
+            matrices.pair(right, lines, panels, self._paired(product), partition.parts)
+
+    def _multiply(
+        self,
+        product: int,
+        left: Scalars,
+        right: Matrix,
+        result: Matrix,
+        shape: tuple[Index, Index],
+        depth: Index,
+        adds: Index,
+    ) -> None:
+        if (partition := self.layout.products[product].partition).on_tiles:
+            worker = Worker.of(partition, self.scratch)
+            matrices.multiply_tiles(worker, left, self._paired(product), result, shape, depth, adds)
+        else:
+            matrices.multiply(partition, left, right, result, shape, depth, adds)
 
     def _sweep(
         self,
@@ -397,6 +426,9 @@ class _Block:
     def _by_depth(self, name: str, product: int) -> Matrix:
         return self._matrix(name, self.layout.products[product].lines)
 
+    def _paired(self, product: int) -> Panels:
+        return Panels(self.scratch[f"paired{product}"], 0, *self.layout.products[product].paired)
+
     def _buffer(self, number: int, chunk: Index) -> Matrix:
         buffer, layout = self.schedule.buffers[number], self.layout
         assert buffer
@@ -415,10 +447,13 @@ class _Block:
     def _load(self, name: str, extents: Mapping[int, Index], matrix: Matrix, chunk: Index = 0) -> None:
         matrices.load(self._window(name, extents, chunk), matrix, self.layout.lanes)
 
-    def _staged(self, term: int, depth: Index, chunk: Index, lines: int) -> Scalars:
-        """Loads a chunk of a factor that has columns, in its own order. The axis `lines` is not summed."""
-        name, pitch, stage = term_name(term), self.layout.pitches[term], self.scratch["stage"]
-        extents, minor = {COLUMNS: self._length(chunk), DEPTH: depth}, self.layout.minors[name]
-        width = self.layout.width
+    def _staged(self, product: int, term: int, chunk: Index, lines: int) -> Scalars:
+        """Loads a chunk of a product's factor that has columns. The axis `lines` is not summed."""
+        (_, depth, _, minor, pitch, _), stage = self.layout.products[product], self.scratch["stage"]
+        name, width, extents = (
+            term_name(term),
+            self.layout.width,
+            {COLUMNS: self._length(chunk), DEPTH: depth},
+        )
         self._load(name, {minor: extents[minor]} | extents, Matrix(stage, 0, pitch, width, width), chunk)
         return Scalars(stage, _OFF, 1, pitch) if minor == lines else Scalars(stage, _OFF, pitch, 1)

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels import native
-from pallas_kernels.cpu import block_product
-from pallas_kernels.cpu.block_product import Factor, Partition, Plain, Tiles
+from pallas_kernels.cpu import block_product, tile_product
+from pallas_kernels.cpu.block_product import Destination, Factor, Partition, Plain, Tiles
 from pallas_kernels.cpu.dynamic import subroutine
+from pallas_kernels.cpu.tile_product import Panels, Worker
 from pallas_kernels.language import loops
 from pallas_kernels.language.indices import Index, Indexer, Ref, Traced, indexer, int32, minimum, span, steps
 
@@ -123,6 +124,20 @@ def clear(ref: Ref, length: Index, width: int) -> None:
     loops.each(steps(length, width), clear_line)
 
 
+@subroutine
+def pair(matrix: Matrix, lines: Index, panels: Index, paired: Panels, parts: int) -> None:
+    """Copies a matrix into the right factor of a matrix unit, in which two lines share each word."""
+
+    def pair_lines(panel: Index, word: Index) -> None:
+        first, second = (matrix.ref[matrix.at(minimum(2 * word + i, lines - 1), panel)] for i in range(2))
+        both = jnp.stack([first, jnp.where(int32(2 * word + 1) < int32(lines), second, 0)])
+        for plane, values in enumerate(tile_product.split(both, paired.ref.dtype, parts)):
+            start = paired.start + plane * paired.plane + panel * paired.panel + word * both.size
+            paired.ref[indexer(span(start, both.size))] = values.T.ravel()
+
+    loops.each(panels, lambda panel: loops.each(steps(lines, 2), lambda word: pair_lines(panel, word)))
+
+
 class Scalars(NamedTuple):
     """The factor whose elements are broadcast: a flat ref, with its strides along the lines and the sum.
 
@@ -191,3 +206,23 @@ def multiply(
         )
 
     loops.strided(depth, _RUN, add_run, None)
+
+
+@subroutine
+def multiply_tiles(
+    worker: Worker,
+    left: Scalars,
+    right: Panels,
+    result: Matrix,
+    shape: tuple[Index, Index],
+    depth: Index,
+    adds: Index,
+) -> None:
+    """`multiply` on a matrix unit. The sum must run along the lines of `left`."""
+
+    def read(line: Index, first: Index, count: int) -> jax.Array:
+        place = first // left.width * left.panel + first % left.width if left.width else first
+        return left.ref[indexer(span(left.start + line * left.line + place, count))]
+
+    sums = Destination(result.ref, result.start, adds)
+    worker.multiply(read, (*shape, depth), right, sums, result.panel, left.width)

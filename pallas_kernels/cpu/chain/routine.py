@@ -1,6 +1,6 @@
 """Cuts a chain into blocks, and launches its kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -17,7 +17,7 @@ from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Array, Chain, Operands, Reduction, Results, epilogue
-from pallas_kernels.problems.chain import COLUMNS, DEPTH, ROWS, Output
+from pallas_kernels.problems.chain import COLUMNS, DEPTH, ROWS, Expand, Output
 from pallas_kernels.problems.strided import Strided
 from pallas_kernels.problems.sweep import term_name
 
@@ -72,17 +72,6 @@ class _Describer:
         for own, output in zip(problem.results, problem.outputs, strict=True):
             axes = _in_memory_order(output.view, problem.axes_of(output.step))
             outputs[own], minors[own] = self._output(output, axes), axes[-1]
-        products = {
-            number: kernel.Product(
-                blocking.partition(number), Dynamic(depth), Dynamic(blocking.depth_lines(number))
-            )
-            for number, depth in problem.depths.items()
-        }
-        pitches = {
-            number: Dynamic(blocking.pitch(number, minors[term_name(number)]))
-            for number, axes in problem.term_axes.items()
-            if axes == (COLUMNS, DEPTH)
-        }
         assert self.rows.length is not None
         layout = kernel.Layout(
             rows=self.rows.size,
@@ -94,8 +83,7 @@ class _Describer:
             turns=Dynamic(blocking.turns),
             width=blocking.width,
             lanes=blocking.lanes,
-            products=products,
-            pitches=pitches,
+            products={number: self._product(number, minors) for number in problem.depths},
             minors=minors,
             outputs={own: output.step for own, output in zip(problem.results, problem.outputs, strict=True)},
         )
@@ -106,9 +94,25 @@ class _Describer:
 
     def scratch(self) -> dict[str, Blocked]:
         return {
-            name: Blocked.whole([Dynamic(array.size)], array.dtype)
+            name: Blocked.whole(array.shape if array.shape[1:] else [Dynamic(array.size)], array.dtype)
             for name, array in self.blocking.scratch.items()
         }
+
+    def _product(self, number: int, minors: Mapping[str, int]) -> kernel.Product:
+        """A staged factor keeps its own order, unless a matrix unit needs the sum along its lines."""
+        blocking, partition, term = (
+            self.blocking,
+            self.blocking.partition(number),
+            self.blocking.staged(number),
+        )
+        sizes = map(Dynamic, (self.problem.depths[number], blocking.depth_lines(number)))
+        panel, plane = map(Dynamic, blocking.paired(number)) if partition.on_tiles else (0, 0)
+        if term is None:
+            return kernel.Product(partition, next(sizes), next(sizes), ROWS, 0, (panel, plane))
+        summed = DEPTH if isinstance(self.problem.steps[number], Expand) else COLUMNS
+        minor = summed if partition.on_tiles else minors[term_name(term)]
+        pitch = Dynamic(blocking.pitch(term, minor))
+        return kernel.Product(partition, next(sizes), next(sizes), minor, pitch, (panel, plane))
 
     def _span(self, view: Strided, axis: int) -> Span:
         if axis == DEPTH:

@@ -81,6 +81,7 @@ def _framing(problem: Product) -> Product:
         x=Array((*problem.x.shape[:-2], last.outputs, last.taps * channels), problem.accumulator),
         w=Array((*taps, 1, last.taps * channels, outputs), problem.w.dtype),
         y=problem.y,
+        precision=problem.precision,
         constants=problem.constants,
     )
 

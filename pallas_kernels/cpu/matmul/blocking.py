@@ -6,11 +6,13 @@ The numbers of a stage may be arrays. All that follows from them then is too, wh
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from pallas_kernels.cpu import tile_product
+from pallas_kernels.cpu.block_product import Partition
 from pallas_kernels.language import summation
 from pallas_kernels.planning import instructions
 from pallas_kernels.planning.blueprint import Blueprint
@@ -51,6 +53,12 @@ def contraction(problem: Product) -> Contraction:
     return contract(problem, bool(problem.form.windows) and min(problem.x.shape[-1], problem.y.shape[-1]) > 1)
 
 
+def instructions_for(problem: Product) -> Mapping[int, instructions.Instruction]:
+    """By depth, those that can multiply the contraction's left operand by its right."""
+    axes = contraction(problem)
+    return instructions.taking((axes.lhs.dtype, axes.rhs.dtype), problem.accumulator, problem.parts)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Blocking:
     problem: Product
@@ -76,13 +84,42 @@ class Blocking:
 
     @functools.cached_property
     def depth(self) -> int:
-        """The products that one instruction adds to each lane."""
-        return self.blueprint.tile.n * self.blueprint.tile.k // self.lanes
+        """The elements along k in a lane's word. A matrix unit's tile is as many words long as it is tall."""
+        return self.instruction.depth // self.instruction.rows
 
     @functools.cached_property
     def instruction(self) -> instructions.Instruction:
         """The instruction that multiplies. Where the processor lacks it, the compiler uses others."""
-        return instructions.taking(self.problem)[self.depth]
+        return instructions_for(self.problem)[self.blueprint.tile.n * self.blueprint.tile.k // self.lanes]
+
+    @functools.cached_property
+    def on_tiles(self) -> Partition | None:
+        """The partition, if it is a matrix unit's."""
+        if self.instruction.rows == 1:
+            return None
+        own = self.blueprint.partition
+        return tile_product.partition_of(self.instruction, self.problem.parts or 1, own.m, own.n)
+
+    @property
+    def height(self) -> int:
+        """The rows in a partition."""
+        return self.blueprint.tile.m * self.blueprint.partition.m
+
+    def stage_dtype(self, view: Access) -> np.dtype:
+        """What an operand is packed as. A matrix unit splits the left one's f32s only as it gathers them."""
+        left, right = self.instruction.factors
+        if view is self.contraction.rhs:
+            return right
+        return view.dtype if self.planes > 1 else left
+
+    @property
+    def planes(self) -> int:
+        """Those of the right stage."""
+        return tile_product.planes(self.on_tiles.parts) if self.on_tiles else 1
+
+    def itemsize(self, view: Access) -> int:
+        """The bytes that an element of an operand takes in its stage."""
+        return self.stage_dtype(view).itemsize * (self.planes if view is self.contraction.rhs else 1)
 
     @functools.cached_property
     def lane_axis(self) -> str:
@@ -144,7 +181,9 @@ class Blocking:
 
     @functools.cached_property
     def has_short_k(self) -> bool:
-        """Whether k is static, or a matrix's few columns."""
+        """Whether k is static, or a matrix's few columns. To a matrix unit all sums are alike."""
+        if self.on_tiles:
+            return False
         axes = self.contraction
         is_plain = len(axes.k) == 1 and self.size(axes.m) >= _FEW_ROWS
         # With few columns, it is better to spread the prefetches along k, as only the block product does.
@@ -163,10 +202,10 @@ class Blocking:
     def blocks(self) -> dict[str, Count]:
         """The elements of each axis in one block. Along k it holds no more than a short run of long runs."""
         axes, blueprint, block = self.contraction, self.blueprint, self.blueprint.block
+        longest = summation.LONG_RUN * summation.SHORT_RUN * blueprint.tile.k
+        longest = tile_product.longest_sum(self.on_tiles) if self.on_tiles else longest
         blocks = dict.fromkeys(axes.batch, 1) | self._box(axes.m, block.m)
-        blocks |= self._box(
-            axes.k, least(block.k, summation.LONG_RUN * summation.SHORT_RUN * blueprint.tile.k)
-        )
+        blocks |= self._box(axes.k, least(block.k, longest))
         blocks[axes.n] = least(
             blueprint.stage.n * self.panel_width, round_up(axes.sizes[axes.n], self.panel_width)
         )
@@ -183,7 +222,7 @@ class Blocking:
         for axis in reversed(axes):
             size, room = round_up(self.contraction.sizes[axis], self.granule(axis)), budget
             if axis == axes[-1] and not is_tap(axis) and axis != self.sliding_axis and taps > 1:
-                line = max(CACHE_LINE // self.accumulator.itemsize, self.unit(axis))
+                line = max(CACHE_LINE // self.accumulator.itemsize, self.unit(axis), self.blueprint.tile.k)
                 room = where(
                     budget < size * taps, least(budget, most(line, budget // taps // line * line)), budget
                 )
@@ -207,7 +246,7 @@ class Blocking:
     def partitions(self) -> tuple[Count, Count, Count]:
         """The partitions in one block: along m, the batch and n."""
         axes = self.contraction
-        rows = cdiv(self.volume(axes.m), self.blueprint.partition.m)
+        rows = cdiv(self.volume(axes.m), self.height)
         return rows, self.volume(axes.batch), self.blocks[axes.n] // self.panel_width
 
     @functools.cached_property
@@ -243,7 +282,13 @@ class Blocking:
         return axes.pads(dim) and not only_taps
 
     def needs_packing(self, view: Access) -> bool:
-        return self.depth > 1 or any(self.needs_zeros(view, i) for i in range(len(view.dims)))
+        if view is self.contraction.lhs and self.on_tiles:  # It is gathered from wherever k is a slice.
+            is_copied = (
+                view.stored is not None or self.contraction.plain(self.contraction.k[-1]) not in view.dims
+            )
+        else:
+            is_copied = self.depth > 1
+        return is_copied or any(self.needs_zeros(view, i) for i in range(len(view.dims)))
 
     def reaches(self, dims: Dims) -> list[Count]:
         """How much of each dimension one block spans, padding included."""
@@ -256,7 +301,7 @@ class Blocking:
     def stage_bytes(self) -> Count:
         """The bytes of both operands' blocks, roughly."""
         views = self.contraction.lhs, self.contraction.rhs
-        return self.accumulator.itemsize * sum(math.prod(self.reaches(view.dims)) for view in views)
+        return sum(self.itemsize(view) * math.prod(self.reaches(view.dims)) for view in views)
 
     def stretches(self, dims: Dims) -> Count:
         """The separate stretches of memory in one block."""

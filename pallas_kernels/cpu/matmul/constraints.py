@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from pallas_kernels.cpu.matmul.blocking import contraction
+from pallas_kernels.cpu.matmul.blocking import contraction, instructions_for
 from pallas_kernels.cpu.matmul.tiling import Tiling, tiling_of
 from pallas_kernels.errors import require
-from pallas_kernels.planning import instructions
+from pallas_kernels.native import tiles
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import Cpu
 from pallas_kernels.problems import Product
@@ -31,7 +31,17 @@ def most_accumulators(device: Cpu) -> int:
 
 
 def has_plain_k(axes: Contraction) -> bool:
-    return all(axes.plain(axes.k[-1]) in view.dims for view in (axes.lhs, axes.rhs))
+    return (
+        all(axes.plain(axes.k[-1]) in view.dims for view in (axes.lhs, axes.rhs)) and not axes.shares_columns
+    )
+
+
+def has_words_along_k(axes: Contraction) -> bool:
+    """Whether the right operand is a plain matrix along k, and the left one can be packed to match it."""
+    inner = axes.k[-1]
+    ascends = any(dict(dim.terms).get(inner, 0) > 0 for dim in axes.lhs.dims)
+    is_plain = all(axes.plain(axis) in axes.rhs.dims for axis in (inner, axes.n))
+    return ascends and is_plain and not axes.shares_columns
 
 
 def has_lanes_along_k(axes: Contraction) -> bool:
@@ -61,26 +71,38 @@ def validated(problem: Product, blueprint: Blueprint, device: Cpu) -> Tiling:
 
 def _check_tile(problem: Product, blueprint: Blueprint, device: Cpu) -> None:
     axes, tile = contraction(problem), blueprint.tile
-    instruction = instructions.taking(problem).get(tile.k if tile.n > 1 else 1)
+    instruction = instructions_for(problem).get(tile.k if tile.n > 1 else 1)
     require(
-        int(tile.n * tile.k).bit_count() == 1 and instruction is not None and tile.m == instruction.rows,
+        int(tile.n * tile.k).bit_count() == 1
+        and instruction is not None
+        and tile.m == instruction.rows
+        and tile.m in (1, tile.n),
         "on CPU a tile is (1, lanes, 1) or (1, 1, lanes) with lanes a power of two, or (1, lanes, k) "
-        "with k = 2 for two bf16 or 8-bit operands and 4 for two of one 8-bit type",
+        "with k = 2 for two bf16 or 8-bit operands and 4 for two of one 8-bit type; a matrix unit's is "
+        "(16, 16, 32) for bf16 or a dot algorithm of that, and (16, 16, 64) for 8-bit operands",
         tile=tile,
         operands=" and ".join(map(str, problem.factors)),
     )
-    needed = registers(blueprint, problem.accumulator, device)
-    require(
-        needed <= device.registers,
-        f"the partition and its operands must fit the {device.registers} vector registers of {device.name}",
-        tile=tile,
-        partition=blueprint.partition,
-        registers=needed,
-    )
+    if tile.m > 1:
+        _check_matrix_unit(blueprint)
+    else:
+        needed = registers(blueprint, problem.accumulator, device)
+        require(
+            needed <= device.registers,
+            f"the partition and its operands must fit the {device.registers} vector registers "
+            f"of {device.name}",
+            tile=tile,
+            partition=blueprint.partition,
+            registers=needed,
+        )
     if tile.k > 1:
         require(
             not blueprint.across_groups
-            and (has_lanes_along_k(axes) if tile.n == 1 else has_plain_k(axes) and not axes.shares_columns),
+            and (
+                has_lanes_along_k(axes)
+                if tile.n == 1
+                else has_words_along_k(axes) or (tile.m == 1 and has_plain_k(axes))
+            ),
             "a tile along k needs channels or positions to sum over, and no vector across groups",
             tile=tile,
             summed_axes=axes.k,
@@ -96,6 +118,21 @@ def _check_tile(problem: Product, blueprint: Blueprint, device: Cpu) -> None:
         )
     if blueprint.across_groups:
         require(has_lanes_across_groups(axes), "across_groups needs groups or a batch", batch_axes=axes.batch)
+
+
+def _check_matrix_unit(blueprint: Blueprint) -> None:
+    partition = blueprint.partition
+    require(
+        partition.m * partition.n + partition.m + partition.n <= tiles.REGISTERS and partition.k == 1,
+        f"a matrix unit's partition and its operands must fit {tiles.REGISTERS} tiles, with one along k",
+        partition=partition,
+    )
+    blueprint.require_defaults("these are not for a matrix unit", "buffering", "unroll", "bias_first")
+    require(
+        blueprint.rhs_order != "row_major",
+        "a matrix unit needs a column-major right stage",
+        rhs_order=blueprint.rhs_order,
+    )
 
 
 def _check_block(tiling: Tiling) -> None:

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from pallas_kernels.cpu import speeds
+from pallas_kernels.cpu import speeds, tile_product
 from pallas_kernels.cpu.matmul.blocking import Blocking, Count, least, most, where
 from pallas_kernels.cpu.speeds import share_beyond
 from pallas_kernels.planning.blueprint import Blueprint
@@ -53,6 +53,7 @@ _STREAMS = 16  # With more, the lines that are prefetched for a later panel crow
 _STEPS_TO_HIDE_A_LINE = 12  # In cycles. With so many to each, half of the wait is hidden.
 _FITTED_L3 = 16  # The bytes that it gives in a cycle, on the processors that were measured.
 _DECODING = 4  # The operations that turn codes into a vector of values.
+_SPLITTING = 6  # Those that give one more plane of a vector.
 
 
 def cycles(blocking: Blocking, device: Cpu) -> Count:
@@ -96,7 +97,7 @@ def multiplying(blocking: Blocking, device: Cpu) -> Amounts:
         # Blocks start anew on each place of the axes outside the one that they cut.
         span = math.prod(where(blocking.blocks[axis] > 1, axes.sizes[axis], 1) for axis in axes.m)
         whole, rest = np.divmod(span, blocking.volume(axes.m))
-        rows = rows // span * (whole * blocking.partitions[0] + cdiv(rest, partition.m))
+        rows = rows // span * (whole * blocking.partitions[0] + cdiv(rest, blocking.height))
     strips = rows * math.prod(map(covered, axes.batch)) * math.prod(blocking.phases)
     partitions, blocks = strips * covered(axes.n), blocking.count(axes.k)
     taps = math.prod(
@@ -105,6 +106,21 @@ def multiplying(blocking: Blocking, device: Cpu) -> Amounts:
     )
     segments, is_long = partitions * taps * blocking.size(axes.k[:-1]), 1 - blocking.is_short
     steps = segments * covered(axes.k[-1])
+    if blocking.on_tiles:
+        calls, length = (
+            strips * blocks * blocking.counts[axes.n],
+            steps * blocking.depth / (partitions * blocks),
+        )
+        pieces, panels = blocking.volume(axes.k[:-1]) * taps, covered(axes.n) / blocking.counts[axes.n]
+        step = calls * tile_product.cycles(
+            blocking.on_tiles, length, pieces, panels, blocking.blocks[axes.k[-1]]
+        )
+        return {
+            "step": step,
+            "line from L3": steps * streamed * blocking.planes / CACHE_LINE * from_l3,
+            "sum stored": partitions * blocking.height * partition.n * half,
+            "call": calls,
+        }
     found = stepping(steps, blocking.blueprint, loads, device, blocking.instruction.slots)
     return found | {
         "step": most(found["step"], steps * (stage > device.l1 / 2) * streamed / _L2_BYTES_PER_CYCLE),
@@ -155,6 +171,7 @@ def amounts(blocking: Blocking, device: Cpu) -> Amounts:
     stages, room = blocking.stage_bytes, speeds.USABLE_SHARE_OF_L2 * device.l2
     footprint = left_bytes + right_bytes + results * where(blocking.steps > 1, 1, arrays)
     packed = found["vector packed"] * device.multipliers * device.vector_bytes / (2 * CACHE_LINE)
+    packed = packed * blocking.itemsize(axes.rhs) / itemsize
     return found | {
         "sum beyond L1": carried * share_beyond(results, device.l1),
         "line packed into L2": packed * share_beyond(stages, device.l1),
@@ -171,7 +188,7 @@ def amounts(blocking: Blocking, device: Cpu) -> Amounts:
 def _right_stage(blocking: Blocking) -> Count:
     """The bytes of the right stage."""
     axes = set(blocking.contraction.rhs.axes)
-    return math.prod(blocking.blocks[axis] for axis in axes) * blocking.accumulator.itemsize
+    return math.prod(blocking.blocks[axis] for axis in axes) * blocking.itemsize(blocking.contraction.rhs)
 
 
 def _vectors(elements: Count, blocking: Blocking, device: Cpu) -> Count:
@@ -214,16 +231,16 @@ def _reading(blocking: Blocking, view: Access, is_packed: bool, device: Cpu) -> 
         else blocks
     )
     vectors, minor = packed * _vectors(elements, blocking, device), axes_of(view.dims[-1:])
-    is_transposed = blocking.depth > 1 or (
-        blocking.lane_axis in view.axes and blocking.lane_axis not in minor
-    )
+    along = axes.k[-1] if blocking.depth > 1 and view is axes.lhs else blocking.lane_axis
+    is_transposed = along in view.axes and along not in minor
     work = (
         (prologue.work if prologue else 0)
         + _DECODING * bool(view.stored)
-        + (view.dtype != blocking.accumulator)
+        + (view.dtype != blocking.stage_dtype(view))
+        + _SPLITTING * (blocking.planes - 1) * (view is axes.rhs)
     )
     # In place, each use decodes it again.
-    uses = blocking.partitions[0 if view is axes.rhs else 2]
+    uses = 1 if blocking.on_tiles else blocking.partitions[0 if view is axes.rhs else 2]
     decoded = vectors if is_packed else blocks * uses * _vectors(elements, blocking, device)
     streams = 1 if set(minor) & set(axes.k) else blocking.volume(axes.k)
     in_place = blocks * lines * (not is_packed)
@@ -237,4 +254,4 @@ def _reading(blocking: Blocking, view: Access, is_packed: bool, device: Cpu) -> 
         "line read in place": in_place * uses,
         "line among streams": in_place * share_beyond(streams, _STREAMS),
     }
-    return found, lines * CACHE_LINE * (sharers == 1) + elements * blocking.accumulator.itemsize * is_packed
+    return found, lines * CACHE_LINE * (sharers == 1) + elements * blocking.itemsize(view) * is_packed

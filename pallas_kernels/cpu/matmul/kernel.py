@@ -25,7 +25,7 @@ from jax import lax
 from jax.tree_util import Partial
 
 from pallas_kernels import native
-from pallas_kernels.cpu import block_product
+from pallas_kernels.cpu import block_product, tile_product
 from pallas_kernels.cpu.block_product import Destination, Factor, Listed, Place, Plain, Tiles
 from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
 from pallas_kernels.cpu.call import Call, Kernel
@@ -79,7 +79,7 @@ def call(name: str, tiling: Tiling) -> Call:
             continue
         inputs[operand.name], codes[operand.name] = sources.described(scheduler, stage, operand)
         if operand.strips:
-            scratch[operand.name] = Blocked.whole([operand.size], operand.dtype)
+            scratch[operand.name] = Blocked.whole([operand.room], operand.dtype)
     if axes.bias:
         inputs["bias"] = blocked(schedule.ending.bias, axes.bias.dtype)
     sums = round_up(tiling.sums, tiling.lanes)
@@ -88,6 +88,8 @@ def call(name: str, tiling: Tiling) -> Call:
         [Dynamic(sums if tiling.steps > tiling.period else tiling.lanes)], tiling.accumulator
     )
     scratch |= lists.scratch(tiling, schedule)
+    for own, array in tile_product.scratch(schedule.partition).items():
+        scratch[own] = Blocked.whole(array.shape, array.dtype)
     spans = (
         *[Span.tiled(shape[0], None, "split")] * (tiling.splits > 1),
         *(each.span for each in schedule.ending.dimensions),
@@ -277,10 +279,13 @@ class _Block(NamedTuple):
         if schedule.inlines:
             first = functools.partial(self._initial, rows)
             block_product.multiply(partition, lhs, rhs, self._places(rows), *loops_along, first, self._scaled)
+        elif partition.on_tiles:
+            assert isinstance(rhs.source, Plain)
+            right = tile_product.Panels(rhs.source.ref, rhs.start[0], rhs.beyond[0], schedule.rhs.size)
+            worker = tile_product.Worker.of(partition, self.scratch)
+            tile_product.tile_product(worker, lhs, right, self._listed(rows), segments, panels, sums)
         else:
-            block_product.block_product(
-                partition, lhs, rhs, Listed(self.scratch["rows"], rows.first, partition.rows), *loops_along
-            )
+            block_product.block_product(partition, lhs, rhs, self._listed(rows), *loops_along)
 
         def write_row(row: Index) -> None:
             position = rows.position(row)
@@ -306,8 +311,11 @@ class _Block(NamedTuple):
         """In the left factor."""
         m, count = self.schedule.grid.m, self.schedule.partition.rows
         if "rows" in self.scratch:
-            return list(map(Listed(self.scratch["rows"], rows.first, count).row, range(count)))
+            return list(map(self._listed(rows).row, range(count)))
         return [self.lhs.move({axis: position[axis] for axis in m}) for position in self._positions(rows)]
+
+    def _listed(self, rows: _Rows) -> Listed:
+        return Listed(self.scratch["rows"], rows.first, self.schedule.partition.rows)
 
     def _initial(self, rows: _Rows, panel: Index, adds: Index) -> Tiles:
         partition, n = self.schedule.partition, self.schedule.grid.n

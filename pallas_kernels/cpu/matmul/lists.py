@@ -109,7 +109,8 @@ def list_segments(
         )
 
     for axis in outer[-1:]:
-        extents |= {axis: extents[axis] // schedule.joined, inner: extents[inner] * schedule.joined}
+        others = tiles(schedule.grid, point, inner) * unit * (schedule.joined - 1)
+        extents |= {axis: extents[axis] // schedule.joined, inner: extents[inner] + others}
     point = point._replace(extents=extents)
 
     def put_pieces(place: Position, number: Int32) -> Int32:

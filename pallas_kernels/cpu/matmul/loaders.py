@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax
 
 from pallas_kernels import native
+from pallas_kernels.cpu import tile_product
 from pallas_kernels.cpu.block_product import Factor, Place, Source
 from pallas_kernels.cpu.dynamic import subroutine
 from pallas_kernels.cpu.matmul.schedule import Grid, Operand, Point, Position, Schedule, Strip, index
@@ -28,6 +29,7 @@ from pallas_kernels.language.indices import (
     span,
     steps,
 )
+from pallas_kernels.problems import dtypes
 from pallas_kernels.problems.geometry import MAX_AXIS
 
 # Packing prefetches so far ahead. Its short loops leave the hardware's own prefetcher behind.
@@ -137,12 +139,20 @@ def pack(grid: Grid, operand: Operand, source: Source, stage: Ref, point: Point)
         strip._replace(extent=strip.needed(grid, point.extents), terms=(), origin=0)
         for strip in operand.strips
     ]
-    _pack(strips, edges, operand.checked, source, stage)
+    _pack(
+        strips, edges, operand.checked, source, stage, operand.parts, operand.size if operand.parts > 1 else 0
+    )
 
 
 @subroutine
 def _pack(
-    strips: Sequence[Strip], edges: Sequence[_Edge], checked: Sequence[int], source: Source, stage: Ref
+    strips: Sequence[Strip],
+    edges: Sequence[_Edge],
+    checked: Sequence[int],
+    source: Source,
+    stage: Ref,
+    parts: int,
+    plane: Index,
 ) -> None:
     order = sorted(range(len(strips)), key=lambda i: (strips[i].dim, -strips[i].step))
     counts = [strip.extent if strip.chunk == 1 else steps(strip.extent, strip.chunk) for strip in strips]
@@ -172,34 +182,54 @@ def _pack(
             loops.each(counts[i], lambda number: walk({**places, i: number * strips[i].chunk}, is_zeros))
         else:
             size = math.prod(strip.chunk for strip in strips)
-            piece = (
-                lax.full((size,), 0, stage.dtype)
-                if is_zeros
-                else _chunk(strips, edges, source, starts, stage.dtype)
-            )
+            dtype = dtypes.FLOAT32 if parts > 1 else stage.dtype
+            piece = lax.full((size,), 0, dtype) if is_zeros else _chunk(strips, edges, source, starts, dtype)
             if rows and not is_zeros:
                 ahead = list(starts)
                 ahead[rows.dim] += min(max(_ROWS_AHEAD, rows.chunk) * rows.step, MAX_AXIS)
-                piece = source.prefetch(
-                    piece, ahead, {strip.dim: strip.chunk for strip in strips if strip.chunk > 1}
-                )
-            _store(strips, stage, sum(place * strips[i].stride for i, place in places.items()), piece)
+                for place, lengths in _reads(strips, ahead):
+                    piece = source.prefetch(piece, place, lengths)
+            first = sum(place * strips[i].stride for i, place in places.items())
+            for number, values in enumerate(tile_product.split(piece, stage.dtype, parts)):
+                _store(strips, stage, first + number * plane, values)
 
     walk({}, None if checked else False)
+
+
+def _reads(strips: Sequence[Strip], starts: Sequence[Index]) -> list[tuple[Place, dict[int, int]]]:
+    """The reads that make a chunk: one, or one for each element of a strip that has gaps."""
+    lengths, places = dict[int, int](), [list(starts)]
+    for strip in reversed([strip for strip in strips if strip.chunk > 1]):
+        if strip.step == lengths.get(strip.dim, 1):
+            lengths[strip.dim] = strip.step * strip.chunk
+        else:
+            (only,), dim = places, strip.dim
+            places = [[*only[:dim], only[dim] + i * strip.step, *only[dim + 1 :]] for i in range(strip.chunk)]
+    return [(place, lengths) for place in places]
 
 
 def _chunk(
     strips: Sequence[Strip], edges: Sequence[_Edge], source: Source, starts: Sequence[Index], dtype: np.dtype
 ) -> jax.Array:
     """Reads one chunk of each strip, in the stage's order. It is flat, so short rows share vectors."""
-    chunks = {strip.dim: strip.chunk for strip in strips if strip.chunk > 1}
-    piece = lax.convert_element_type(source.read(starts, chunks), dtype)
-    shape, piece = tuple(chunks.values()), (piece if list(chunks) == sorted(chunks) else piece.T).ravel()
-    for axis, i in enumerate(chunks):
-        if edges[i].needs_zeros:
-            places = lax.add(int32(starts[i]), lax.broadcasted_iota(np.int32, shape, axis).ravel())
-            piece = lax.select(edges[i].has(places), piece, lax.full_like(piece, 0))
-    return piece
+    chunked = [strip for strip in strips if strip.chunk > 1]
+    order = sorted(range(len(chunked)), key=lambda i: (chunked[i].dim, -chunked[i].step))  # In memory.
+    shape, reads = [chunked[i].chunk for i in order], [source.read(*read) for read in _reads(strips, starts)]
+    piece = lax.convert_element_type(jnp.stack(reads) if reads[1:] else reads[0], dtype).ravel()
+    for dim in sorted({strip.dim for strip in chunked if edges[strip.dim].needs_zeros}):
+        moves = (
+            lax.broadcasted_iota(np.int32, shape, axis).ravel() * np.int32(chunked[i].step)
+            for axis, i in enumerate(order)
+            if chunked[i].dim == dim
+        )
+        places = functools.reduce(lax.add, moves, int32(starts[dim]))
+        piece = lax.select(edges[dim].has(places), piece, lax.full_like(piece, 0))
+    if (
+        len(chunked) == 3 and shape[-1] * dtype.itemsize == 4
+    ):  # Whole words move, which takes fewer and cheaper shuffles.
+        words = lax.bitcast_convert_type(piece.reshape(*shape), np.int32)
+        return lax.bitcast_convert_type(words.T.ravel(), dtype).ravel()
+    return piece if order == sorted(order) else piece.reshape(shape).transpose(np.argsort(order)).ravel()
 
 
 def _store(strips: Sequence[Strip], stage: Ref, first: Index, piece: jax.Array) -> None:

@@ -49,7 +49,7 @@ def blocked(scheduler: Scheduler, operand: Operand) -> Blocked:
         for axis in _outermost_first(scheduler.tiling, own)
     ]
     phases = Span.tiled(math.prod(scheduler.tiling.phases), None, "phase")
-    return Blocked((phases, *spans, Span.whole(operand.size)), operand.dtype)
+    return Blocked((phases, *spans, Span.whole(operand.room)), operand.dtype)
 
 
 def _call(op: str, tiling: Tiling, stage: Stage) -> Call:

@@ -51,7 +51,8 @@ def plan(
         return validated(blueprint, "forced")
     tuned = tuning.lookup(problem, device)
     # It was tuned with nothing fused, and a prologue under an unpacked operand would run at every use.
-    if tuned and not (problem.fused_work and "unpacked" in (tuned.lhs_order, tuned.rhs_order)):
+    is_unsuited = tuned and problem.fused_work and "unpacked" in (tuned.lhs_order, tuned.rhs_order)
+    if tuned and not is_unsuited and (tuned.tile.m == 1 or tuned.tile in search.matrix_tiles(inner, device)):
         try:
             return validated(tuned, "tuned")
         except SetupError as error:

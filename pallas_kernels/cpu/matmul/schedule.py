@@ -13,9 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from jax import lax
 
+from pallas_kernels.cpu import tile_product
 from pallas_kernels.cpu.block_product import Partition
 from pallas_kernels.cpu.blocks import Blocked, Coordinates, Span
-from pallas_kernels.cpu.dynamic import Dynamic
+from pallas_kernels.cpu.dynamic import Dynamic, value
 from pallas_kernels.cpu.matmul.stages import COLUMN, PANEL, PART, WORD, Stage
 from pallas_kernels.cpu.matmul.tiling import Tiling
 from pallas_kernels.language.indices import (
@@ -176,8 +177,8 @@ class Operand(NamedTuple):
 
     Attributes:
       checked: the dimensions with windows that are packed an element at a time. Each is looked for first.
-      size: the elements of its stage.
-      dtype: the stage's.
+      size: the elements of its stage, in each plane.
+      dtype, parts: the stage's, and those that each value is split into there.
       holds_shifts: whether the stage serves every stride phase.
       comes_packed: whether the kernel is given its stages.
       is_kept: whether programs in a row may have the same block, which is then packed once.
@@ -191,11 +192,20 @@ class Operand(NamedTuple):
     checked: tuple[int, ...]
     size: Index
     dtype: np.dtype
+    parts: int
     holds_shifts: bool
     comes_packed: bool
     is_kept: Index
     is_prefetched: Index
     is_ragged_window: bool
+
+    @property
+    def room(self) -> Index:
+        """The elements in all its planes, before the kernel is traced."""
+        planes = tile_product.planes(self.parts)
+        if planes == 1 or isinstance(self.size, int):
+            return self.size * planes
+        return Dynamic(value(self.size) * planes)
 
 
 class Ending(NamedTuple):
@@ -211,7 +221,7 @@ class Schedule(NamedTuple):
     """All that the main loop's kernel knows of a tiling.
 
     Attributes:
-      lane_axis, depth: the axis along a tile's lanes, and the products that one instruction adds to each.
+      lane_axis, depth: the axis along a tile's lanes, and the elements along k in each lane's word.
       repeats: whether a partition repeats the last row. If not, it multiplies what follows in the stage.
       is_short: whether the sum is so short that its loops are in line, and need no lists.
       inlines: whether the kernel has its own copy of the block product.
@@ -293,7 +303,7 @@ class Scheduler:
     @functools.cached_property
     def schedule(self) -> Schedule:
         tiling, axes, blueprint = self.tiling, self.tiling.contraction, self.tiling.blueprint
-        partition = Partition(
+        partition = tiling.on_tiles or Partition(
             blueprint.partition.m,
             blueprint.partition.n,
             tiling.lanes,
@@ -359,11 +369,12 @@ class Scheduler:
             tuple(i for i in range(len(stage.dims)) if self._is_checked(stage, i)),
             self.on(inside, stride),
             stage.dtype,
+            tiling.on_tiles.parts if tiling.on_tiles and stage is tiling.rhs else 1,
             stage.holds_shifts,
             tiling.comes_packed(stage),
             is_kept=Dynamic(tiling.sharers(stage.view) > 1) if is_shared else 0,
             is_prefetched=Dynamic(any(stage is early for early in tiling.fetched_early)),
-            is_ragged_window=axes.sizes[k] % tiling.unit(k) != 0 and axes.plain(k) not in stage.dims,
+            is_ragged_window=tiling.is_ragged_window(stage),
         )
 
     def _dimension(self, stage: Stage, i: int) -> Dimension:

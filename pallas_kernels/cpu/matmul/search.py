@@ -15,8 +15,10 @@ import numpy as np
 from pallas_kernels.cpu import speeds
 from pallas_kernels.cpu.matmul import constraints, cost
 from pallas_kernels.cpu.matmul.blocking import Blocking, Count, contraction, least, most, where
+from pallas_kernels.native import tiles
 from pallas_kernels.planning.blueprint import Blueprint, Order, Size
 from pallas_kernels.planning.device import Cpu
+from pallas_kernels.planning.instructions import Instruction
 from pallas_kernels.problems import Product
 from pallas_kernels.problems.contraction import Access
 from pallas_kernels.problems.geometry import cdiv, round_up
@@ -45,11 +47,11 @@ _TUNED_TILES, _TUNED_BLOCKS, _REPEAT_PENALTY = 5, 12, 8
 
 
 def best(problem: Product, device: Cpu) -> Blueprint:
-    return ranked(problem, device, tiles=1, blocks=1)[0]
+    return ranked(problem, device, count=1, blocks=1)[0]
 
 
-def ranked(problem: Product, device: Cpu, tiles: int, blocks: int) -> list[Blueprint]:
-    """Blueprints, best first: `blocks` for each packing of `tiles` register tiles of each kind."""
+def ranked(problem: Product, device: Cpu, count: int, blocks: int) -> list[Blueprint]:
+    """Blueprints, best first: `blocks` for each packing of `count` register tiles of each kind."""
     device = dataclasses.replace(device, cores=speeds.workers(problem, device))
     found: list[tuple[float, Blueprint]] = []
 
@@ -58,9 +60,9 @@ def ranked(problem: Product, device: Cpu, tiles: int, blocks: int) -> list[Bluep
 
     for kind_number, kind in enumerate(_kinds(problem, device)):
         bases = _partitions(problem, kind, device)
-        bases = bases[:1] if tiles == 1 and bases and _fills(Blocking(problem, bases[0])) else bases
+        bases = bases[:1] if count == 1 and bases and _fills(Blocking(problem, bases[0])) else bases
         times = [_doubted(multiplying(base), base != bases[0]) for base in bases] if bases[1:] else [0]
-        for base in [bases[i] for i in np.argsort(times)[:tiles]]:
+        for base in [bases[i] for i in np.argsort(times)[:count]]:
             for number, packing in enumerate(_packings(Blocking(problem, base), device)):
                 for time, blueprint in _best_blocks(Blocking(problem, packing), device, blocks):
                     found.append((_doubted(time * device.cores, kind_number + number > 0), blueprint))
@@ -69,12 +71,12 @@ def ranked(problem: Product, device: Cpu, tiles: int, blocks: int) -> list[Bluep
 
 def _fills(blocking: Blocking) -> bool:
     """Whether the partitions reach so little past the result that no others could clearly gain."""
-    axes, partition = blocking.contraction, blocking.blueprint.partition
+    axes = blocking.contraction
     rows, columns = (
         blocking.size([blocking.sliding_axis] if blocking.sliding_axis else axes.m),
         axes.sizes[axes.n],
     )
-    covered = round_up(rows, partition.m) * round_up(columns, blocking.panel_width)
+    covered = round_up(rows, blocking.height) * round_up(columns, blocking.panel_width)
     is_usual = not (axes.shares_columns or blocking.has_short_k)
     return is_usual and covered <= rows * columns * (1 + _CLEAR_SHARE)
 
@@ -106,11 +108,23 @@ def varied(problem: Product, device: Cpu) -> list[Blueprint]:
     return list(dict.fromkeys(chosen))
 
 
+def _dots(problem: Product, device: Cpu) -> list[Instruction]:
+    axes = contraction(problem)
+    factors = axes.lhs.dtype, axes.rhs.dtype
+    return [row for row in reversed(device.dots) if row.takes(factors, problem.accumulator, problem.parts)]
+
+
+def matrix_tiles(problem: Product, device: Cpu) -> list[Size]:
+    """The tile of the device's matrix unit, if it has one that can run the problem."""
+    rows = _dots(problem, device) if constraints.has_words_along_k(contraction(problem)) else []
+    return [Size(row.rows, tiles.WORDS, row.depth) for row in rows if row.rows > 1]
+
+
 def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:
     """The kinds of vector that suit the problem, the usual one first."""
     axes, lanes = contraction(problem), device.lanes(problem.accumulator)
     rows, columns = math.prod(axes.sizes[axis] for axis in axes.m), axes.sizes[axes.n]
-    depth, factors = axes.sizes[axes.k[-1]], [axes.lhs.dtype, axes.rhs.dtype]
+    depth = axes.sizes[axes.k[-1]]
 
     def covering(axis: str) -> int:
         """The narrowest vector that holds the axis, or else the widest."""
@@ -124,9 +138,12 @@ def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:
         return Blueprint(tile, Size(1, 1, 1), Size(1, 1, 1), across_groups=across_groups)
 
     is_static = Blocking(problem, kind(Size(1, lanes, 1))).is_static
-    if constraints.has_plain_k(axes) and depth > 1 and columns >= lanes and not axes.shares_columns:
-        dots = (row for row in reversed(device.dots) if row.takes(factors, problem.accumulator))
-        yield from (kind(Size(row.rows, lanes, row.depth)) for row in dots)
+    yield from map(kind, matrix_tiles(problem, device))
+    for row in _dots(problem, device) if depth > 1 and columns >= lanes else ():
+        # A window's last word would have to be masked at every step.
+        is_even = constraints.has_words_along_k(axes) and depth % row.depth == 0
+        if row.rows == 1 and (is_even or constraints.has_plain_k(axes)):
+            yield kind(Size(1, lanes, row.depth))
     yield kind(Size(1, narrowed(axes.n), 1))
     is_thin = columns < lanes or (rows <= _FEW_ROWS and axes.rhs.dims[-1].axis in axes.k)
     if constraints.has_lanes_along_k(axes) and depth > 1 and is_thin:
@@ -138,6 +155,9 @@ def _kinds(problem: Product, device: Cpu) -> Iterator[Blueprint]:
 def _partitions(problem: Product, kind: Blueprint, device: Cpu) -> list[Blueprint]:
     """Partitions of a few widths: the tallest that fits, and one that divides m. The usual one is first."""
     blocking, axes = Blocking(problem, kind), contraction(problem)
+    if blocking.on_tiles:  # A square has the fewest loads.
+        down, across = (min(cdiv(blocking.size(side), kind.tile.m), 2) for side in (axes.m, [axes.n]))
+        return [dataclasses.replace(kind, partition=Size(down, across, 1))]
     # Overlapping windows share left vectors between taps, which then take two registers in five.
     sums = device.registers * 3 // 5 if axes.shares_columns else constraints.most_accumulators(device)
     rows = blocking.size([blocking.sliding_axis] if blocking.sliding_axis else axes.m)
@@ -172,6 +192,9 @@ def _packings(blocking: Blocking, device: Cpu) -> Iterator[Blueprint]:
         gathers = blocking.lane_axis in view.axes and (blocking.lane_axis, 1) not in view.dims[-1].terms
         is_thin = blocking.size(others) <= thin and not axes.shares_columns
         is_computed = (prologue := problem.work_on(view.name)) and prologue.work
+        if blocking.on_tiles:  # Gathering is packing enough, for plain rows.
+            is_open = view.dims[-1].axis == axes.k[-1] and not (prologue or blocking.needs_packing(view))
+            return ["unpacked", None] if is_open else [None]
         is_open = is_thin and not (gathers or is_computed or blocking.needs_packing(view))
         is_read_once = blocking.size(others) == 1 and view.name not in problem.constants
         return [None] if not is_open else ["unpacked"] if is_read_once else [None, "unpacked"]
@@ -186,7 +209,7 @@ def _packings(blocking: Blocking, device: Cpu) -> Iterator[Blueprint]:
     are_weights = axes.rhs.name == "w" and not (
         problem.is_weight_gradient or axes.rhs.stored or "w" in problem.constants
     )
-    fits_l3 = problem.array("w").size * problem.accumulator.itemsize <= device.cache * device.cores
+    fits_l3 = problem.array("w").size * blocking.itemsize(axes.rhs) <= device.cache * device.cores
     if are_weights and fits_l3 and device.cores >= _FEWEST_SHARING:
         yield dataclasses.replace(blueprint, shared_packing=True)
 
@@ -234,7 +257,7 @@ def _blocked(base: Blocking, m: Count, n: Count, k: Count) -> Blocking:
         return cdiv(inside, unit)
 
     stages = Size(
-        stage(axes.m, m, blueprint.partition.m),
+        stage(axes.m, m, base.height),
         stage([axes.n], n, base.panel_width),
         stage(axes.k, k, blueprint.tile.k * blueprint.partition.k),
     )

@@ -74,12 +74,19 @@ class Stage:
         adjacent = [run for run in runs if run.dim == last and run.step == 1][-1:]
         if runs[-1].terms == ((PART, 1),):
             runs[-2:] = [run._replace(chunk=run.extent) for run in runs[-2:]]
+            if runs[-1].dim == last:  # It transposes squares of words.
+                *others, words, columns, parts = runs
+                squares = (run._replace(chunk=min(run.extent, lanes)) for run in (words, columns))
+                is_square = columns.extent % lanes == 0 and words.dim == last and words.extent > 1
+                runs = [*others, *squares, parts] if is_square else runs
         elif _has_short_pixels(view, runs, lanes):
             runs[-2:] = runs[-2]._replace(chunk=lanes), runs[-1]._replace(chunk=runs[-1].extent)
         elif adjacent == runs[-1:]:
             runs[-1] = runs[-1]._replace(chunk=chunk)
         else:
-            transposed = adjacent + [run for run in runs[-1:] if run.step == 1 and run.dim != last]
+            transposed = adjacent + [
+                run for run in runs[-1:] if run.dim != last and (adjacent or run.step == 1)
+            ]
             runs = [run._replace(chunk=min(run.extent, lanes)) if run in transposed else run for run in runs]
         return Stage(view, tuple(runs), dtype, _staggered(runs, dtype))
 
@@ -96,10 +103,6 @@ class Stage:
     @property
     def is_packed(self) -> bool:
         return bool(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
 
     @functools.cached_property
     def size(self) -> int:

@@ -4,8 +4,7 @@ import dataclasses
 import functools
 import math
 
-import numpy as np
-
+from pallas_kernels.cpu import tile_product
 from pallas_kernels.cpu.matmul import stages
 from pallas_kernels.cpu.matmul.blocking import SHORT_SUM, Blocking
 from pallas_kernels.cpu.matmul.stages import COLUMN, PANEL, PART, WORD, Run, Stage
@@ -53,9 +52,8 @@ class Tiling(Blocking):
     def skipped(self) -> dict[str, int]:
         """The outer summed axes whose segments may leave out padding, with the left dimension that has it."""
         axes, found = self.contraction, {}
-        for i, dim in enumerate(
-            () if self.sliding_axis or self.has_static_k or self.problem.multiplies_padding else axes.lhs.dims
-        ):
+        is_whole = self.sliding_axis or self.has_static_k or self.on_tiles or self.problem.multiplies_padding
+        for i, dim in enumerate(() if is_whole else axes.lhs.dims):
             summed = [axis for axis, _ in dim.terms if axis not in axes.m]
             if len(summed) == 1 and summed[0] in axes.k[:-1] and axes.pads(dim):
                 found[summed[0]] = i
@@ -94,18 +92,17 @@ class Tiling(Blocking):
     @functools.cached_property
     def sums(self) -> int:
         """The number of sums held: those of one strip, or of the whole block if they are carried along k."""
-        lanes, partition = 1 if self.lane_axis in self.contraction.k else self.lanes, self.blueprint.partition
-        return (
-            partition.m * partition.n * lanes * (math.prod(self.partitions) if self.steps > 1 else self.strip)
-        )
+        lanes = 1 if self.lane_axis in self.contraction.k else self.lanes
+        partitions = math.prod(self.partitions) if self.steps > 1 else self.strip
+        return self.height * self.blueprint.partition.n * lanes * partitions
 
     @functools.cached_property
     def scratch_bytes(self) -> int:
         """The bytes of the packed stages and the sums. Their totals are seldom touched, so left out."""
-        stages = sum(
-            math.prod(stage.shape) * stage.dtype.itemsize for stage in (self.lhs, self.rhs) if stage.is_packed
-        )
-        return stages + self.sums * self.accumulator.itemsize
+        stages = (each for each in (self.lhs, self.rhs) if each.is_packed)
+        gathered = tile_product.scratch(self.on_tiles).values() if self.on_tiles else ()
+        packed = sum(math.prod(stage.shape) * self.itemsize(stage.view) for stage in stages)
+        return packed + self.sums * self.accumulator.itemsize + sum(array.nbytes for array in gathered)
 
     @functools.cached_property
     def lhs(self) -> Stage:
@@ -165,7 +162,7 @@ class Tiling(Blocking):
     def lines(self, stage: Stage) -> int:
         """The cache lines that one block spans, in all the arrays that give its operand."""
         if self.comes_packed(stage):
-            return cdiv(stage.nbytes, CACHE_LINE)
+            return cdiv(stage.size * self.itemsize(stage.view), CACHE_LINE)
         stored, prologue = stage.view.stored, self.problem.work_on(stage.view.name)
         bits = stored.quantization.bits if stored else 8 * stage.view.dtype.itemsize
         return cdiv(stage.span * bits, 8 * CACHE_LINE) * (max(prologue.arrays, 1) if prologue else 1)
@@ -200,20 +197,23 @@ class Tiling(Blocking):
     def joined(self) -> int:
         """The places on the second innermost summed axis that lie end to end in both stages."""
         axes = self.contraction
-        if (
-            len(axes.k) < 2
-            or self.skips
-            or axes.phases
-            or self.count(axes.k[-2:]) > 1
-            or self.unit(axes.k[-1]) > 1
-        ):
+        if len(axes.k) < 2 or self.skips or axes.phases or self.count(axes.k[-2:]) > 1:
             return 1
         *_, outer, inner = axes.k
+        if self.lane_axis == inner or self.is_ragged_window(self.lhs):
+            return 1
         are_adjacent = (
-            stage.is_packed and stage.stride(outer) == axes.sizes[inner] * stage.stride(inner)
+            stage.is_packed
+            and stage.stride(outer)
+            == self.volume([inner]) * (stage.stride(inner) * self.depth + stage.stride(WORD))
             for stage in (self.lhs, self.rhs)
         )
         return axes.sizes[outer] if all(are_adjacent) else 1
+
+    def is_ragged_window(self, stage: Stage) -> bool:
+        """Whether the last tile along k reaches into what another tap reads."""
+        axes, inner = self.contraction, self.contraction.k[-1]
+        return axes.sizes[inner] % self.unit(inner) != 0 and axes.plain(inner) not in stage.dims
 
     @property
     def _inner(self) -> int:
@@ -222,6 +222,9 @@ class Tiling(Blocking):
     @functools.cached_property
     def piece(self) -> int:
         """The tiles in a segment, which is a piece of the innermost summed axis."""
+        if self.on_tiles:
+            pieces = cdiv(self._inner * self.depth, tile_product.longest_run(self.on_tiles))
+            return min(round_up(cdiv(self._inner, pieces), self.instruction.rows), self._inner)
         bursts = max(cdiv(self._lines_per_partition, _LINES_IN_A_BURST), 1)
         longest = min(max(self.volume(self.contraction.k) // bursts, _SHORTEST_PIECE), summation.LONG_RUN)
         return min(round_up(cdiv(self._inner, cdiv(self._inner, longest)), self.unroll), self._inner)
@@ -246,21 +249,32 @@ class Tiling(Blocking):
     @property
     def strip(self) -> int:
         panels = self.partitions[2]
+        if self.on_tiles:  # Each strip would gather the rows again.
+            return panels
         return cdiv(panels, cdiv(panels, max(_STRIP_COLUMNS // self.panel_width, 1)))
 
     @property
     def spacing(self) -> int:
+        if self.on_tiles:
+            return 1
         return 1 << max(
             (self.segments * _LINES_IN_A_BURST // max(self._lines_per_partition, 1)).bit_length() - 1, 0
         )
 
     @property
     def burst(self) -> int:
+        if self.on_tiles:
+            steps = max(self.volume(self.contraction.k) // self.instruction.rows, 1)
+            return cdiv(self._lines_per_partition, steps)
         return cdiv(self._lines_per_partition, cdiv(self.segments, self.spacing))
 
     @property
     def period(self) -> int:
         """The number of blocks along k that add no more than a short run of products to each sum."""
+        if self.on_tiles:
+            return max(
+                tile_product.longest_sum(self.on_tiles) // (self.volume(self.contraction.k) * self.depth), 1
+            )
         return max(summation.SHORT_RUN // self.runs, 1)
 
     def comes_packed(self, stage: Stage) -> bool:
@@ -289,12 +303,15 @@ class Tiling(Blocking):
             apart = [Run.over(i, (term,), self.blocks) for term in dim.terms]
             if len(apart) > 1 and dict(dim.terms).get(self.contraction.n, 1) == 1:
                 whole = Run.over(i, dim.terms, self.blocks)
-                apart = [whole] if whole.extent <= math.prod(run.extent for run in apart) else apart
+                has_words = self.depth == 1 or dict(whole.terms).get(self.contraction.k[-1], 1) == 1
+                apart = (
+                    [whole] if has_words and whole.extent <= math.prod(run.extent for run in apart) else apart
+                )
             runs += apart
         return runs
 
     def _stage(self, view: Access, runs: list[Run], is_packed: bool) -> Stage:
-        dtype = np.dtype(self.instruction.operands)
+        dtype = self.stage_dtype(view)
         if is_packed and runs:
             lanes = max(self.lanes, NARROWEST_VECTOR)
             return Stage.packed(view, runs, dtype, lanes, self._chunk(view, runs[-1], lanes))
@@ -309,7 +326,7 @@ class Tiling(Blocking):
         if all(axis == COLUMN or (axis in self.blocks and self.is_static(axis)) for axis in axes):
             return run.extent
         has_pairs = self.problem.work_on(view.name) and view.dims[run.dim].size % (2 * lanes) == 0
-        return max(lanes * (2 if has_pairs else 1), CACHE_LINE // self.accumulator.itemsize)
+        return max(lanes * (2 if has_pairs else 1), CACHE_LINE // self.itemsize(view))
 
 
 # One for each product and blueprint, since its plan, its cost and its launch all work out the same things.

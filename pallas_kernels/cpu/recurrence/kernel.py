@@ -20,11 +20,12 @@ from jax import lax
 
 from pallas_kernels import native
 from pallas_kernels.cpu import block_product
-from pallas_kernels.cpu.block_product import Factor, Partition, Plain
+from pallas_kernels.cpu.block_product import Destination, Factor, Partition, Plain
 from pallas_kernels.cpu.blocks import Coordinates
 from pallas_kernels.cpu.chain import matrices
 from pallas_kernels.cpu.dynamic import subroutine
 from pallas_kernels.cpu.recurrence.schedule import Place, Schedule, Sweep
+from pallas_kernels.cpu.tile_product import Panels, Worker
 from pallas_kernels.language import loops, summation
 from pallas_kernels.language.indices import (
     Index,
@@ -40,7 +41,7 @@ from pallas_kernels.language.indices import (
 )
 from pallas_kernels.planning.device import NARROWEST_VECTOR
 from pallas_kernels.problems.formula import Scalar
-from pallas_kernels.problems.geometry import cdiv
+from pallas_kernels.problems.geometry import cdiv, round_up
 from pallas_kernels.problems.recurrence import Apply, Multiply, Read, Reduce, sources_of
 from pallas_kernels.problems.sweep import COMBINE, NEUTRAL
 
@@ -85,11 +86,11 @@ def kernel(
         for number, partition in layout.partitions.items():
             (depth, width), panel = _shape_of_weights(schedule, number), partition.row_length
             window = matrices.Window(inputs[f"operand{number}"], (0, 0), (depth, width), False)
-            matrices.load(
-                window,
-                matrices.Matrix(scratch[f"packed{number}"], 0, panel, depth * panel, panel),
-                layout.lanes,
-            )
+            packed = matrices.Matrix(scratch[f"packed{number}"], 0, panel, depth * panel, panel)
+            matrices.load(window, packed, layout.lanes)
+            if partition.on_tiles:
+                paired = _paired(scratch[f"paired{number}"], partition, depth, width)
+                matrices.pair(packed, depth, cdiv(width, panel), paired, partition.parts)
 
     def copy(source: Ref, first: Index, destination: Ref, to: Index, width: int) -> None:
         def copy_spot(spot: _Spot) -> None:
@@ -144,6 +145,11 @@ def _shape_of_weights(schedule: Schedule, operand: int) -> tuple[int, int]:
     return schedule.body.steps[step.source].width, step.width
 
 
+def _paired(ref: Ref, partition: Partition, depth: int, width: int) -> Panels:
+    panel = round_up(depth, partition.unit) * partition.row_length
+    return Panels(ref, 0, panel, panel * cdiv(width, partition.row_length))
+
+
 def _at(spot: _Spot, first_row: Index = 0, first_feature: Index = 0) -> Indexer:
     lengths = (spot.length, None) if spot.is_along_rows else (None, spot.length)
     return indexer(*map(span, (first_row + spot.row, first_feature + spot.feature), lengths))
@@ -186,8 +192,17 @@ class _Turn:
             assert isinstance(step, Multiply)
             source, (depth, width) = self._place(step.source), _shape_of_weights(self.schedule, step.operand)
             corner = [Traced(int32(each)) for each in (self._first_row(source), source.start)]
-            arrays = self.refs[source.name], self.refs[f"packed{step.operand}"], self.refs[f"values{action}"]
-            _multiply(self.layout.partitions[step.operand], *arrays, corner, self.rows, depth, width)
+            left, result, partition = (
+                self.refs[source.name],
+                self.refs[f"values{action}"],
+                self.layout.partitions[step.operand],
+            )
+            sizes = corner, self.rows, depth, width
+            if partition.on_tiles:
+                paired, sums = (self.refs[f"{name}{step.operand}"] for name in ("paired", "sums"))
+                _multiply_tiles(Worker.of(partition, self.refs), left, paired, sums, result, *sizes)
+            else:
+                _multiply(partition, left, self.refs[f"packed{step.operand}"], result, *sizes)
 
     def _sweep(self, sweep: Sweep, spot: _Spot) -> None:
         body, values = self.schedule.body, dict[int, jax.Array]()
@@ -293,3 +308,30 @@ def _multiply(
         cdiv(width, panel),
         lambda number: loops.strided(rows, partition.rows, lambda row, _: multiply(number, row), None),
     )
+
+
+@subroutine
+def _multiply_tiles(
+    worker: Worker,
+    left: Ref,
+    paired: Ref,
+    sums: Ref,
+    result: Ref,
+    corner: Sequence[Index],
+    rows: Index,
+    depth: int,
+    width: int,
+) -> None:
+    """`_multiply` on a matrix unit, whose one partition holds all the rows."""
+    height, panel = worker.partition.rows, worker.partition.row_length
+    panels, right = cdiv(width, panel), _paired(paired, worker.partition, depth, width)
+
+    def read(row: Index, first: Index, count: int) -> jax.Array:
+        return left[indexer(corner[0] + row, span(corner[1] + first, count))]
+
+    def copy(row: Index, number: Index) -> None:
+        own = sums[indexer(span((number * height + row) * panel, panel))]
+        result[indexer(row, span(number * panel, panel))] = own
+
+    worker.multiply(read, (rows, panels, depth), right, Destination(sums, 0, 0), height * panel)
+    loops.each(rows, lambda row: loops.each(panels, functools.partial(copy, row)))

@@ -7,7 +7,7 @@ import jax
 from jax.tree_util import Partial
 
 from pallas_kernels import problems
-from pallas_kernels.cpu import speeds
+from pallas_kernels.cpu import speeds, tile_product
 from pallas_kernels.cpu.block_product import Partition
 from pallas_kernels.cpu.blocks import Blocked, Span
 from pallas_kernels.cpu.call import Call, Kernel, Launcher, named
@@ -15,10 +15,12 @@ from pallas_kernels.cpu.dynamic import Dynamic
 from pallas_kernels.cpu.matmul.constraints import most_accumulators
 from pallas_kernels.cpu.recurrence import kernel
 from pallas_kernels.cpu.recurrence.schedule import schedule_of
+from pallas_kernels.native import tiles
+from pallas_kernels.planning import instructions
 from pallas_kernels.planning.blueprint import Blueprint
 from pallas_kernels.planning.device import MEMORY_BYTES_PER_CYCLE, NARROWEST_VECTOR, Cpu
 from pallas_kernels.planning.plan import Plan
-from pallas_kernels.problems import Array, Operands, Recurrence, Results
+from pallas_kernels.problems import Array, Operands, Recurrence, Results, dtypes
 from pallas_kernels.problems.geometry import cdiv, round_up
 from pallas_kernels.problems.recurrence import Apply, Multiply, Part
 
@@ -42,17 +44,20 @@ class _Blocking(NamedTuple):
         block = cdiv(problem.rows, round_up(cdiv(problem.rows, _MOST_ROWS), workers))
         (dtype,) = {step.dtype for step in problem.body.steps if isinstance(step, Multiply)}
         sides, lanes = range(_MOST_SIDE, 0, -1), device.lanes(dtype)
-        tiles = [
+        on_vectors = [
             Partition(rows, vectors, lanes, dtype, 1, _UNROLL)
             for rows in sides
             for vectors in sides
             if rows * vectors <= most_accumulators(device)
             and rows * vectors + min(rows, vectors) < device.registers
         ]
-        partitions = {
-            number: min(tiles, key=functools.partial(_product_cycles, block, weights, device))
-            for number, weights in problem.weights.items()
-        }
+        partitions, instruction = {}, instructions.for_parts(device.dots)
+        for number, weights in problem.weights.items():
+            parts = {x.parts for x in problem.body.steps if isinstance(x, Multiply) and x.operand == number}
+            own = list(on_vectors)
+            if instruction and all(parts):
+                own.append(tile_product.partition_of(instruction, max(parts), cdiv(block, tiles.ROWS), 2))
+            partitions[number] = min(own, key=functools.partial(_product_cycles, block, weights, device))
         return _Blocking(problem, device, block, lanes, partitions)
 
     @property
@@ -72,6 +77,15 @@ class _Blocking(NamedTuple):
             arrays[f"packed{number}"] = Array(
                 (depth * round_up(width, partition.row_length),), partition.dtype
             )
+            if partition.on_tiles:
+                size = round_up(depth, 2) * round_up(width, partition.row_length)
+                arrays[f"paired{number}"] = Array(
+                    (size * tile_product.planes(partition.parts),), dtypes.BFLOAT16
+                )
+                arrays[f"sums{number}"] = Array(
+                    (partition.rows * round_up(width, partition.row_length),), partition.dtype
+                )
+        arrays |= tile_product.scratch(*(each for each in self.partitions.values() if each.on_tiles))
         for i, number in enumerate(body.carried):
             arrays[f"carry{i}"] = Array((2 * self.lines, body.steps[number].width), body.steps[number].dtype)
         for number, (step, place) in enumerate(zip(body.steps, schedule_of(body).places, strict=True)):
@@ -97,8 +111,12 @@ class _Blocking(NamedTuple):
 
 
 def _product_cycles(rows: int, weights: Array, device: Cpu, partition: Partition) -> float:
-    tiles = cdiv(rows, partition.rows) * cdiv(weights.shape[1], partition.row_length)
-    return tiles * weights.shape[0] * speeds.step_cycles(partition.rows, partition.columns, device)
+    depth, panels = weights.shape[0], cdiv(weights.shape[1], partition.row_length)
+    if partition.on_tiles:
+        copying = rows * panels * partition.columns / speeds.OPERATIONS_PER_CYCLE
+        return tile_product.cycles(partition, depth, 1, panels, depth) + copying
+    steps = cdiv(rows, partition.rows) * panels * depth
+    return steps * speeds.step_cycles(partition.rows, partition.columns, device)
 
 
 def plan(problem: Recurrence, blueprint: Blueprint | None, device: Cpu) -> Plan:
