@@ -17,7 +17,6 @@ from pallas_kernels import native
 from pallas_kernels.cpu import tile_product
 from pallas_kernels.cpu.routines import BACKEND
 from pallas_kernels.errors import CompileError
-from pallas_kernels.language.indices import Traced
 from pallas_kernels.native import system, targets, tiles
 from pallas_kernels.planning import device, instructions, tuning
 from tests import draws
@@ -262,7 +261,7 @@ def test_a_recurrence(free_tiles, rows, dtype):
 
 def test_a_tile_that_leaves_its_array_is_caught():
     def kernel(x, result, registers):
-        tiles.load(registers, 0, x, Traced(pl.program_id(0)) + 1, 16)
+        tiles.load(registers, 0, x, pl.program_id(0) + 1, 16)
         tiles.store(registers, 0, result, 0, 16)
 
     x, registers = np.zeros(256, np.int32), pl.ANY(tiles.SHAPE, np.int32)

@@ -14,9 +14,9 @@ from cubek_jax.primitives import dispatch, fused
 from cubek_jax.primitives.base import Bound
 from cubek_jax.programs import forwarding, gains, jit, lax_rules, marking
 from cubek_jax.tools.summary import Work, summary
-from pallas_kernels import problems
+from pallas_kernels import native, problems
 from pallas_kernels.planning.plan import Plan
-from pallas_kernels.problems import Array, Chain, Fused, Problem, Product, Recurrence, leaves
+from pallas_kernels.problems import Array, Chain, Fused, Problem, Product, Recurrence, dtypes, leaves
 from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
@@ -224,6 +224,8 @@ def _reason(plan: Plan) -> str:
     elif not is_hopper:
         clauses.append("no blueprint")
     notes = [f"{plan.routine} routine"] if is_hopper else []
+    if not is_hopper and plan.blueprint and plan.blueprint.tile.m > 1:
+        notes.append(_on_tiles(cast(Product, (plan.core or plan).problem)))
     if plan.loaders:
         notes.append(f"{plan.stages} stages by {' and '.join(plan.loaders)}")
     if plan.left_to_xla == "reduce_sum" and plan.routine != "elementwise":
@@ -231,6 +233,12 @@ def _reason(plan: Plan) -> str:
     elif plan.left_to_xla:
         notes.append(f"XLA applies the epilogue, for its '{plan.left_to_xla}'")
     return "; ".join(filter(None, [*clauses, ", ".join(notes)]))
+
+
+def _on_tiles(problem: Product) -> str:
+    unit = "AMX" if native.settings().target.has_amx else "AMX's software form"
+    rounds = problem.parts and any(factor.dtype != dtypes.BFLOAT16 for factor in problem.factors)
+    return f"on {unit}" + (f", with each factor rounded to {problem.parts} bf16" if rounds else "")
 
 
 def _row(plan: Plan) -> tuple[str, ...]:

@@ -232,12 +232,12 @@ class Worker(NamedTuple):
                 i = Traced(native.prefetch_queued(int32(i), int32(lines)))
                 self._step(i, own._replace(start=own.start + i * tiles.ROWS * line))
 
-            def each_sum(action: Callable[[Ref, int, Ref, Index, int], None]) -> None:
+            def each_sum(action: Callable[[Ref, int, Ref, Int32, int], None]) -> None:
                 for number, (i, j) in enumerate(self._places):
                     start = (
                         sums.start + panel * apart + i * tiles.ROWS * partition.row_length + j * tiles.WORDS
                     )
-                    action(self.tiles, number, sums.ref, start, partition.row_length)
+                    action(self.tiles, number, sums.ref, int32(start), partition.row_length)
 
             loops.each(rest, copy)  # It comes first, since a tile cannot be loaded from stores in flight.
             lax.cond(
@@ -263,10 +263,10 @@ class Worker(NamedTuple):
         ):
             if not j:
                 start = (own * partition.rows + i * tiles.ROWS) * pitch + number * self._depth
-                tiles.load(self.tiles, lefts + i, self.gathered, start, pitch)
+                tiles.load(self.tiles, lefts + i, self.gathered, int32(start), pitch)
             if not i:
                 start = right.start + other * right.plane + j * self._depth
-                tiles.load(self.tiles, rights + j, right.ref, start, self._line, streams=True)
+                tiles.load(self.tiles, rights + j, right.ref, int32(start), self._line, streams=True)
             tiles.multiply(self.tiles, partition.on_tiles, sums, lefts + i, rights + j)
 
     def _put(self, first: Index, values: Callable[[Index], list[jax.Array]]) -> None:

@@ -7,39 +7,40 @@ unused. Without it, and under the interpreter, it is where the tiles are.
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import Ref, lax
+from jax.typing import ArrayLike
 
-from pallas_kernels.language.indices import Index, Indexer, Ref, indexer, span
 from pallas_kernels.native.primitives import define
 from pallas_kernels.planning.instructions import Instruction
+from pallas_kernels.support.compat.private import Slice
 
 SHAPE = REGISTERS, ROWS, WORDS = 8, 16, 16
 PRIMITIVES = ("clear_tile", "load_tile", "store_tile", "multiply_tiles")
 
 
 def clear(tiles: Ref, number: int) -> None:
-    tiles[indexer(number)] = _clear.bind()
+    tiles[np.int32(number)] = _clear.bind()
 
 
-def load(tiles: Ref, number: int, ref: Ref, start: Index, stride: int, streams: bool = False) -> None:
+def load(tiles: Ref, number: int, ref: Ref, start: ArrayLike, stride: int, streams: bool = False) -> None:
     """Loads rows that lie `stride` apart in a flat ref. What `streams` is not worth keeping in L1."""
-    tiles[indexer(number)] = _load.bind(ref[_rows(ref, start, stride)], stride=stride, streams=streams)
+    tiles[np.int32(number)] = _load.bind(ref[_rows(ref, start, stride)], stride=stride, streams=streams)
 
 
-def store(tiles: Ref, number: int, ref: Ref, start: Index, stride: int) -> None:
+def store(tiles: Ref, number: int, ref: Ref, start: ArrayLike, stride: int) -> None:
     """Stores a tile of sums as `load` would find it. What lies between its rows stays."""
     rows = _rows(ref, start, stride)
-    ref[rows] = _store.bind(ref[rows], tiles[indexer(number)], stride=stride)
+    ref[rows] = _store.bind(ref[rows], tiles[np.int32(number)], stride=stride)
 
 
 def multiply(tiles: Ref, instruction: Instruction, sums: int, left: int, right: int) -> None:
     """Adds a product to a tile. Word `n` in row `k` of `right` meets word `k` of each row, for column `n`."""
-    operands = (tiles[indexer(number)] for number in (sums, left, right))
-    tiles[indexer(sums)] = _multiply.bind(*operands, instruction=instruction)
+    operands = (tiles[np.int32(number)] for number in (sums, left, right))
+    tiles[np.int32(sums)] = _multiply.bind(*operands, instruction=instruction)
 
 
-def _rows(ref: Ref, start: Index, stride: int) -> Indexer:
-    return indexer(span(start, (ROWS - 1) * stride + WORDS * 4 // ref.dtype.itemsize))
+def _rows(ref: Ref, start: ArrayLike, stride: int) -> Slice:
+    return Slice(start, (ROWS - 1) * stride + WORDS * 4 // ref.dtype.itemsize)  # type: ignore[arg-type]
 
 
 def _places(dtype: np.dtype, stride: int) -> np.ndarray:

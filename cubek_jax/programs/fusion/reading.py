@@ -16,7 +16,7 @@ from cubek_jax.primitives.base import Bound
 from cubek_jax.primitives.liberties import NONE, Liberties, may_round, witness
 from cubek_jax.primitives.product import ProductPass
 from cubek_jax.programs import gains, lax_rules, marking, picking, planes
-from cubek_jax.programs.fusion import arithmetic, dequantizing, in_place, moments, storing, views
+from cubek_jax.programs.fusion import arithmetic, dequantizing, graph, in_place, moments, storing, views
 from cubek_jax.programs.fusion.graph import (
     SEVERAL,
     Anchor,
@@ -314,8 +314,19 @@ def _reduced(reader: _Reader, kind: Kind, x: View, axes: Sequence[int], dtype: n
     """Reduces `x` to `dtype`. A half type is summed in f32, and rounded once."""
     reducing: arithmetic.Reducing = functools.partial(arithmetic.reduction, reader, kind)
     if kind == "sum":
-        x, reducing = _converted(reader, x, dtypes.accumulator(x.node.dtype)), moments.Sums(reader).of
+        x, reducing = _unrounded(reader, x), moments.Sums(reader).of
     return _converted(reader, arithmetic.reduced(reader, kind, x, axes, reducing), dtype)
+
+
+def _unrounded(reader: _Reader, x: View) -> View:
+    """The terms of a sum, in the dtype that it adds in. Any that are rounded sums are taken unrounded.
+
+    A gradient is summed over one broadcast after another, and only unrounded can those become one sum.
+    """
+    node, dtype = x.node, dtypes.accumulator(x.node.dtype)
+    source = node.operands[0] if node.name == "convert_element_type" and node.dtype != dtype else node
+    is_sum = isinstance(source.op, graph.Reduction) and source.op.kind == "sum" and source.dtype == dtype
+    return View(x.axes, source) if is_sum else _converted(reader, x, dtype)
 
 
 @_rule("gather")
