@@ -93,7 +93,7 @@ def test_other_dtypes_go_to_xla_and_say_why():
     assert plan.backend == "xla" and "complex64" in plan.reason
     with pytest.raises(ck.SetupError, match="complex64"):
         ck.matmul(a, a.T, backend="cpu")
-    (plan,) = ck.explain(functools.partial(ck.matmul, precision="F32_F32_F32"), a.real, a.real.T)
+    (plan,) = ck.explain(functools.partial(ck.matmul, precision="F16_F16_F16"), a.real, a.real.T)
     assert plan.backend == "xla" and "algorithm" in plan.reason
 
 

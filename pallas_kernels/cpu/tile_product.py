@@ -75,7 +75,7 @@ def split(values: jax.Array, dtype: np.dtype, parts: int) -> list[jax.Array]:
     Those must meet only the other factor's largest part, since its others may be 0 or of the other sign.
     """
     if parts == 1:
-        return [lax.convert_element_type(values, dtype)]
+        return [values if values.dtype == dtype else native.may_flush(values).astype(dtype)]
     values = values.astype(np.float32)
     is_finite = lax.is_finite(values)
     rest, found = jnp.where(is_finite, values, 0), []

@@ -4,7 +4,15 @@ It translates and does not schedule. docs/compiler.md states the subset and the 
 """
 
 from pallas_kernels.native.fields import top_field
-from pallas_kernels.native.hints import SUBROUTINE, fence, follows, prefetch, prefetch_queued, queue
+from pallas_kernels.native.hints import (
+    SUBROUTINE,
+    fence,
+    follows,
+    may_flush,
+    prefetch,
+    prefetch_queued,
+    queue,
+)
 from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings
 from pallas_kernels.native.library import FUNCTIONS as SCALAR_FUNCTIONS
 from pallas_kernels.native.quads import SEGMENT_WORDS, add_bytes, byte_sums, interleave
@@ -25,6 +33,7 @@ __all__ = [
     "follows",
     "interleave",
     "lower",
+    "may_flush",
     "prefetch",
     "prefetch_queued",
     "queue",

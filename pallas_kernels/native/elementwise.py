@@ -10,6 +10,10 @@ from pallas_kernels.native.values import BF16, BOOL, F16, F32, F64, element_type
 
 Rule = Callable[..., Vec]  # (builder, dtype of the operands, *operands)
 
+# The primitives that are one rounding instruction, and those whose result needs no rounding.
+_ARITHMETIC = frozenset({"add", "add_any", "sub", "mul", "div", "sqrt", "fma"})
+_EXACT = frozenset({"max", "min", "neg", "abs", "floor", "ceil"})
+
 
 def convert(builder: Builder, x: Vec, source: np.dtype, target: np.dtype) -> Vec:
     element = element_type(target)
@@ -136,7 +140,10 @@ def _add(opcode: str) -> Rule:
 
 def rounded(builder: Builder, x: Vec) -> Vec:
     """The same value under another name, so that no FMA takes its factors. It takes no instruction."""
-    return builder.cast("bitcast", x, x.element) if x in builder.factors else x
+    if x not in builder.factors:
+        return x
+    builder.flushed.add(renamed := builder.cast("bitcast", x, x.element))
+    return renamed
 
 
 def _negate(builder: Builder, dtype: np.dtype, x: Vec) -> Vec:
@@ -207,7 +214,12 @@ RULES: dict[str, Rule] = {
 
 def apply(builder: Builder, primitive: str, dtype: np.dtype, *operands: Vec) -> Vec:
     """Emits an elementwise primitive. Half types are computed in f32 and rounded back."""
-    if dtype not in (BF16, F16):
-        return RULES[primitive](builder, dtype, *operands)
-    result = RULES[primitive](builder, F32, *(convert(builder, x, dtype, F32) for x in operands))
-    return result if result.element == "i1" else convert(builder, result, F32, dtype)
+    wide = F32 if dtype in (BF16, F16) else dtype
+    result = RULES[primitive](builder, wide, *(convert(builder, x, dtype, wide) for x in operands))
+    if primitive in _ARITHMETIC:  # XLA's threads flush its subnormals.
+        builder.flushed.add(result)
+    if dtype == BF16 and primitive in _EXACT:
+        return halves.exact_bf16(builder, result)
+    if dtype == BF16 and primitive in _ARITHMETIC:
+        return halves.rounded_bf16(builder, result)
+    return result if result.element == "i1" else convert(builder, result, wide, dtype)

@@ -9,7 +9,7 @@ import functools
 import numpy as np
 
 from pallas_kernels.native import machine_code
-from pallas_kernels.native.ir import Builder, Vec
+from pallas_kernels.native.ir import Builder, Vec, vector_type
 from pallas_kernels.native.targets import Target
 from pallas_kernels.native.values import BF16, F32, I32, filled
 
@@ -39,7 +39,9 @@ def has_f16_instructions(target: Target) -> bool:
 
 def widen(builder: Builder, x: Vec, source: np.dtype) -> Vec:
     if source == BF16:
-        return builder.cast("bitcast", builder.binary("shl", builder.cast("zext", x, "i32"), 16), "float")
+        return builder.widened.get(x) or builder.cast(
+            "bitcast", builder.binary("shl", builder.cast("zext", x, "i32"), 16), "float"
+        )
     if builder.has_f16_instructions:
         return builder.cast("fpext", builder.cast("bitcast", x, "half"), "float")
     return builder.cast("bitcast", _widen_f16(builder, builder.cast("zext", x, "i32")), "float")
@@ -47,25 +49,48 @@ def widen(builder: Builder, x: Vec, source: np.dtype) -> Vec:
 
 def narrow(builder: Builder, x: Vec, target: np.dtype) -> Vec:
     if target == BF16:
-        return builder.cast("trunc", _narrow_to_bf16(builder, x), "i16")
+        return _narrow_to_bf16(builder, x)
     if builder.has_f16_instructions:
         return builder.cast("bitcast", builder.cast("fptrunc", x, "half"), "i16")
     return builder.cast("trunc", _narrow_to_f16(builder, x), "i16")
 
 
-def _rounded_shift(builder: Builder, bits: Vec, dropped: int) -> Vec:
-    """Drops low bits, rounding ties to even. A carry out of the mantissa rightly moves the exponent."""
-    odd = builder.binary("and", builder.binary("lshr", bits, dropped), 1)
-    return builder.binary(
-        "lshr", builder.binary("add", builder.binary("add", bits, (1 << dropped - 1) - 1), odd), dropped
-    )
+def exact_bf16(builder: Builder, x: Vec) -> Vec:
+    """The bits of f32s that are bf16s already. Work that goes on from them takes `x`, and moves no lane."""
+    narrow = builder.cast("trunc", builder.binary("lshr", builder.cast("bitcast", x, "i32"), 16), "i16")
+    builder.widened[narrow] = x
+    return narrow
+
+
+def rounded_bf16(builder: Builder, x: Vec) -> Vec:
+    """Rounds the result of one instruction on bf16s. Its NaNs have no low bits that could carry."""
+    return _cut(builder, x, _carried(builder, builder.cast("bitcast", x, "i32"), 16))
 
 
 def _narrow_to_bf16(builder: Builder, x: Vec) -> Vec:
-    """Rounds f32 to the bits of bf16. NaNs go round the carry, which would turn some into infinities."""
+    """NaNs go round the carry, which would turn some into infinities."""
     bits = builder.cast("bitcast", x, "i32")
-    nan = builder.binary("lshr", builder.binary("or", bits, _F32_QUIET), 16)
-    return builder.select(builder.binary("fcmp uno", x, x), nan, _rounded_shift(builder, bits, 16))
+    nan = builder.binary("or", bits, _F32_QUIET)
+    return _cut(
+        builder, x, builder.select(builder.binary("fcmp uno", x, x), nan, _carried(builder, bits, 16))
+    )
+
+
+def _cut(builder: Builder, x: Vec, carried: Vec) -> Vec:
+    """`x` as bf16, from its bits with the carry. LLVM keeps only the form that is read, narrow or wide."""
+    wide = builder.cast("bitcast", builder.binary("and", carried, -1 << 16), "float")
+    if not (x in builder.flushed and x.width == 16 and builder.target.converts_to_bf16):
+        return exact_bf16(builder, wide)
+    name = "llvm.x86.avx512bf16.cvtneps2bf16.512"
+    converted = builder.pure(builder.call(name, vector_type("bfloat", x.width), x), "bfloat", x.width)
+    builder.widened[narrow := builder.cast("bitcast", converted, "i16")] = wide
+    return narrow
+
+
+def _carried(builder: Builder, bits: Vec, dropped: int) -> Vec:
+    """Rounds to the bits above the low ones, ties to even. A carry rightly moves the exponent."""
+    odd = builder.binary("and", builder.binary("lshr", bits, dropped), 1)
+    return builder.binary("add", builder.binary("add", bits, (1 << dropped - 1) - 1), odd)
 
 
 def _widen_f16(builder: Builder, bits: Vec) -> Vec:
@@ -91,7 +116,8 @@ def _widen_f16(builder: Builder, bits: Vec) -> Vec:
 def _narrow_to_f16(builder: Builder, x: Vec) -> Vec:
     bits = builder.cast("bitcast", x, "i32")
     magnitude = builder.binary("and", bits, _F32_MAGNITUDE)
-    normal = _rounded_shift(builder, builder.binary("sub", magnitude, _REBIAS), _F16_DROPPED)
+    normal = _carried(builder, builder.binary("sub", magnitude, _REBIAS), _F16_DROPPED)
+    normal = builder.binary("lshr", normal, _F16_DROPPED)
     normal = builder.intrinsic("smin", normal, filled(_F16_INFINITY, I32, x.width))
     # From 0.5 on, f32's steps are those of f16's subnormals, so the addition does the rounding.
     offset = filled(0.5, F32, x.width)

@@ -1,4 +1,4 @@
-"""What Pallas cannot say: what to fetch early, what not to, what scratch still holds, and what to share.
+"""What Pallas cannot say: what to fetch early, what not to, what scratch holds, and what to share.
 
 None of it changes a result. Under the interpreter nothing is fetched, and nothing is known of scratch.
 """
@@ -21,6 +21,7 @@ _prefetch = define("prefetch", lambda anchor, *_: anchor)
 _queue = define("queue", lambda anchor, *_, is_next: anchor)
 _prefetch_queued = define("prefetch_queued", lambda anchor, lines: anchor)
 _fence = define("fence", lambda anchor: anchor)
+_may_flush = define("may_flush", lambda x: x)
 _follows = define("follows", lambda axes: np.False_, lambda axes: jax.core.ShapedArray((), np.bool_))
 
 
@@ -48,6 +49,11 @@ def prefetch_queued(anchor: Anchor, lines: jax.typing.ArrayLike) -> Anchor:
 def fence(anchor: Anchor) -> Anchor:
     """Keeps LLVM from moving a load or a store across this point. It returns `anchor`, as `prefetch` does."""
     return _fence.bind(anchor)
+
+
+def may_flush(x: jax.Array) -> jax.Array:
+    """`x`, which has no subnormals, or whose readers would take them for zeros. It is quicker to narrow."""
+    return _may_flush.bind(x)
 
 
 def follows(axes: tuple[int, ...]) -> jax.Array:

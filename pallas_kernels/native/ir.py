@@ -67,8 +67,9 @@ class Builder:
     """The body of a function.
 
     `lanes` is the number of elements in each full vector. `has_f16_instructions` is whether `target` converts
-    f16 by itself. `factors` has those of each product of floats, and `subroutines` the module of each
-    function that it calls.
+    f16 by itself. `factors` has those of each product of floats, `widened` the f32s that some bf16s were cut
+    from, and `subroutines` the module of each function that it calls. The f32s in `flushed` are no
+    subnormals, or may be taken for zeros if they are.
     """
 
     def __init__(self, lanes: int, target: Target, has_f16_instructions: bool) -> None:
@@ -76,6 +77,8 @@ class Builder:
         self.lines: list[str] = ["entry:"]
         self.globals: dict[str, str] = {}
         self.factors: dict[Vec, tuple[Vec, Vec]] = {}
+        self.widened: dict[Vec, Vec] = {}
+        self.flushed: set[Vec] = set()
         self.subroutines: dict[str, str] = {}
         self._block = "entry"
         self._ids = itertools.count()

@@ -63,6 +63,11 @@ class Target:
         return _stated(self.features).get("avx512f", self.device.name == "avx512")
 
     @property
+    def converts_to_bf16(self) -> bool:
+        """Whether one instruction rounds a vector of f32s. It takes subnormals for zeros."""
+        return self.device.vector_bytes == 64 and _stated(self.features).get("avx512bf16", False)
+
+    @property
     def is_supported(self) -> bool:
         """Whether code can be generated for it. The runtime needs POSIX threads."""
         return _architecture(self.triple) in _X86 + _ARM and "windows" not in self.triple

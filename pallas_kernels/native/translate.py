@@ -21,6 +21,7 @@ from pallas_kernels.native import (
     composites,
     dots,
     elementwise,
+    halves,
     memory,
     prefetching,
     subroutines,
@@ -254,6 +255,9 @@ def _select(context: Context, equation: Equation, which: Value, *cases: Value) -
     builder = context.builder
 
     def choose(selector: Vec, chosen: Vec, *others: Vec) -> Vec:
+        if any(case in builder.widened for case in (chosen, *others)):
+            wide = (halves.widen(builder, case, values.BF16) for case in (chosen, *others))
+            return halves.exact_bf16(builder, choose(selector, *wide))
         for i, other in enumerate(others, 1):
             chosen = builder.select(builder.binary("icmp eq", selector, i), other, chosen)
         return chosen
@@ -473,6 +477,14 @@ def _prefetch_queued(context: Context, equation: Equation, anchor: Value, lines:
 def _fence(context: Context, equation: Equation, anchor: Value) -> Value:
     context.builder.fence()
     return anchor
+
+
+@_rule("may_flush")
+def _may_flush(context: Context, equation: Equation, x: Value) -> Value:
+    """The vectors get other names, since other readers of `x` may not flush it."""
+    renamed = [context.builder.cast("bitcast", vec, vec.element) for vec in x.vectors(context.builder)]
+    context.builder.flushed.update(renamed)
+    return values.from_vectors(x.dtype, x.shape, renamed)
 
 
 @_rule("follows")

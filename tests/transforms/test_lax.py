@@ -217,7 +217,7 @@ def conv(module, x, w, **options):
         (dot, [(2, 3), (3, 4)], np.int32, {}, "int32 and int32"),
         (dot, [(2, 3), (3, 4)], np.bool_, {}, "bool"),
         (dot, [(2, 3), (3, 4)], np.int8, {"preferred_element_type": np.float32}, "into float32"),
-        (dot, [(2, 3), (3, 4)], np.float32, {"precision": "F32_F32_F32"}, "dot algorithm"),
+        (dot, [(2, 3), (3, 4)], np.float32, {"precision": "F16_F16_F16"}, "dot algorithm"),
         (dot, [(2, 0), (0, 4)], np.float32, {}, "zero"),
         (conv, [(1, 2, 1), (3, 2, 2)], np.float32, {}, "zero"),
         (conv, [(1, 2, 3, 3, 3, 3), (3, 2, 2, 2, 2, 2)], np.float32, {}, "spatial axes, not 4"),

@@ -111,9 +111,14 @@ def multiplying(blocking: Blocking, device: Cpu) -> Amounts:
             strips * blocks * blocking.counts[axes.n],
             steps * blocking.depth / (partitions * blocks),
         )
-        pieces, panels = blocking.volume(axes.k[:-1]) * taps, covered(axes.n) / blocking.counts[axes.n]
+        # A row of a window over a few channels is one segment.
+        inner = axes.k[-2:] if blocking.is_static(axes.k[-1]) and not axes.phases else axes.k[-1:]
+        pieces, panels = (
+            blocking.volume(axes.k[: -len(inner)]) * taps,
+            covered(axes.n) / blocking.counts[axes.n],
+        )
         step = calls * tile_product.cycles(
-            blocking.on_tiles, length, pieces, panels, blocking.blocks[axes.k[-1]]
+            blocking.on_tiles, length, pieces, panels, blocking.volume(inner) * blocking.depth
         )
         return {
             "step": step,

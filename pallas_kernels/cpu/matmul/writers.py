@@ -23,7 +23,8 @@ class Writer(NamedTuple):
 
     def write(self, row: Position, sums: jax.Array) -> None:
         ending = self.schedule.ending
-        sums = lax.convert_element_type(lax.reshape(sums, tuple(self._lengths.values())), ending.dtype)
+        sums = lax.reshape(native.may_flush(sums), tuple(self._lengths.values()))
+        sums = lax.convert_element_type(sums, ending.dtype)
         if ending.bias and not ending.bias_first:
             sums = lax.add(sums, self.bias(row))
         sums = lax.convert_element_type(sums, self.result.dtype)
