@@ -69,6 +69,7 @@ py_library(
         "quantized/perplexity",
         "quantized/resnet",
         "quantized/spellings",
+        "sharded",
         "stacked",
         "transformer",
         "waiting",

@@ -21,6 +21,7 @@ from jaxlib.mlir import ir
 from cubek_jax.primitives import dispatch, interpreters, sharding, xla
 from cubek_jax.primitives.liberties import Liberties
 from cubek_jax.primitives.sharding import AddUp, Cuts
+from pallas_kernels import native
 from pallas_kernels.errors import SetupError
 from pallas_kernels.native import ffi
 from pallas_kernels.planning.blueprint import Blueprint
@@ -238,6 +239,13 @@ def _transpose(
 
 def _lower(
     platform: str, lowering: mlir.LoweringRuleContext, *leaves: ir.Value, bound: Bound
+) -> Sequence[ir.Value]:
+    with native.shared_by(lowerings.devices(lowering) if platform == "cpu" else 1):
+        return _lower_on_own_cores(platform, lowering, leaves, bound)
+
+
+def _lower_on_own_cores(
+    platform: str, lowering: mlir.LoweringRuleContext, leaves: Sequence[ir.Value], bound: Bound
 ) -> Sequence[ir.Value]:
     avals = lowerings.operand_types(lowering)
     plan, mesh = bound.plan(avals, platform), sharding.mesh_of(avals)

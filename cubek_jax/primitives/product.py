@@ -165,12 +165,9 @@ class ProductPass(Pass):
         axes, limits = self._axes(), {"group": self.form.groups}
         for name, operand in operands.items():
             if isinstance(operand, Quantized):
-                # A shard holds whole bytes and whole blocks.
-                stored = operand.quantization
-                for axis, unit in ((-1, stored.per_byte), (stored.axis, stored.block_size or 1)):
-                    cut, size = str(axes[name][axis]), operand.shape[axis]
-                    if unit > 1:
-                        limits[cut] = math.gcd(limits.get(cut, 0), 1 if size % unit else size // unit)
+                for axis, cut in enumerate(map(str, axes[name])):
+                    if (pieces := operand.quantization.pieces(operand.shape, axis)) != operand.shape[axis]:
+                        limits[cut] = math.gcd(limits.get(cut, 0), pieces)
         return Cuts.of(self.problem(operands), axes, axes[self.slot], **limits)
 
     def _axes(self) -> dict[str, Names]:

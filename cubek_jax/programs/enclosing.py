@@ -122,9 +122,9 @@ def _lower(
 ) -> Sequence[ir.Value]:
     if backend == "cpu" and not lowerings.is_only_for_cpu(lowering):
         raise SetupError("backend='cpu' needs a program that is compiled for the CPU of this process alone")
-    function = _function(jaxpr) if backend == "xla" else fused.marked(_function(jaxpr))
     if backend == "interpret":
-        function = jit.on_cpu({"jaxpr": jaxpr}, lowerings.is_partitioned(lowering), fused.interpret)
+        return jit.lowered(lowering, operands, {"jaxpr": jaxpr}, fused.interpret)
+    function = _function(jaxpr) if backend == "xla" else fused.marked(_function(jaxpr))
     return mlir.lower_fun(function)(lowering, *operands)
 
 

@@ -11,7 +11,7 @@ from jax.extend.core import primitives
 
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import hooks, private
-from pallas_kernels.support.jaxprs import Jaxpr
+from pallas_kernels.support.jaxprs import Aval, Jaxpr
 
 Parameters = dict[str, Any]  # The parameters of any primitive.
 Result = TypeVar("Result")
@@ -140,8 +140,18 @@ def carried(function: Callable[..., Result]) -> Callable[..., Result]:
 def retraced(jaxpr: Jaxpr, wrap: Callable[[Callable[..., object]], Callable[..., object]]) -> Jaxpr:
     """The jaxpr of `wrap(function)` for the function that `jaxpr` computes, open if `jaxpr` is."""
     body, constants = jaxprs.opened(jaxpr)
-    function = wrap(lambda *operands: jax.core.eval_jaxpr(body, constants, *operands))
-    closed = jax.make_jaxpr(function)(*jaxprs.avals(body.invars))
+    return traced_like(jaxpr, wrap(lambda *operands: jax.core.eval_jaxpr(body, constants, *operands)))
+
+
+def traced_like(jaxpr: Jaxpr, function: Callable[..., object], avals: Sequence[Aval] | None = None) -> Jaxpr:
+    """The jaxpr of a function that is to take the place of `jaxpr`, by default for the same types.
+
+    Where `jaxpr` is open, as a checkpoint's is, a call inside it holds any new constants.
+    """
+    avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars) if avals is None else avals
+    closed = jax.make_jaxpr(function)(*avals)
+    if closed.consts and not hasattr(jaxpr, "consts"):
+        closed = jax.make_jaxpr(jax.jit(functools.partial(jaxprs.evaluate, closed)))(*avals)
     return closed if hasattr(jaxpr, "consts") else closed.jaxpr
 
 

@@ -17,12 +17,15 @@ from cubek_jax.primitives import fused
 from cubek_jax.primitives.liberties import Liberties, may_round
 from cubek_jax.programs import accelerate, marking
 from cubek_jax.programs.forwarding import Parameters
+from pallas_kernels import native
 from pallas_kernels.support import jaxprs
-from pallas_kernels.support.compat import hooks, jits, lowerings, private
-from pallas_kernels.support.jaxprs import Aval, Jaxpr
+from pallas_kernels.support.compat import hooks, jits, lowerings, meshes, partitioner, private
+from pallas_kernels.support.compat.partitioner import Boundary
+from pallas_kernels.support.jaxprs import Jaxpr
 from pallas_kernels.support.parameters import unknown
 
 Function = Callable[..., object]
+Program = Callable[..., Sequence[jax.Array]]
 
 
 def jit(
@@ -112,27 +115,51 @@ def _lower(
         return mlir.lower_fun(as_it_was)(lowering, *operands)
     if not marking.is_worth_fusing(parameters):
         return None
-    body = on_cpu(parameters, lowerings.is_partitioned(lowering), fused.compiling())
-    return mlir.lower_fun(body)(lowering, *operands)
+    return lowered(lowering, operands, parameters, fused.compiling())
 
 
-def on_cpu(
-    parameters: Parameters, is_partitioned: bool, launch: fused.Launch
-) -> Callable[..., Sequence[jax.Array]]:
-    """The function that runs the body of a marked `jit`: fused, or pass by pass if it is sharded."""
-    jaxpr, liberties = parameters["jaxpr"], fused.liberties_in(parameters)
-    avals = jaxprs.avals(jaxprs.opened(jaxpr)[0].invars)
-    if is_partitioned or any(not aval.sharding.mesh.empty for aval in avals if isinstance(aval, Aval)):
-        return functools.partial(_accelerated, jaxpr, liberties)
+def lowered(
+    lowering: mlir.LoweringRuleContext,
+    operands: Sequence[ir.Value],
+    parameters: Parameters,
+    launch: fused.Launch,
+) -> Sequence[ir.Value]:
+    """Lowers the body of a marked `jit` for the CPU."""
+    with native.shared_by(lowerings.devices(lowering)):
+        if body := fusing(parameters, lowerings.is_partitioned(lowering), launch):
+            return meshes.lower_without_mesh(body, lowering, *operands)
+        return mlir.lower_fun(by_passes(parameters))(lowering, *operands)
+
+
+def fusing(parameters: Parameters, is_partitioned: bool, launch: fused.Launch) -> Program | None:
+    """The function that runs a marked `jit` fused, with no mesh. None unless its body is one device's."""
     from cubek_jax.programs.fusion import steps
 
-    return steps.fusing(launch, parameters)
+    jaxpr = None if is_partitioned else parameters["jaxpr"]
+    if jaxpr and meshes.has_mesh(jaxpr):
+        from cubek_jax.programs.sharded import program
+
+        jaxpr = program.without_mesh(jaxpr, fused.liberties_in(parameters))
+    return steps.fusing(launch, parameters | {"jaxpr": jaxpr}) if jaxpr else None
 
 
-def _accelerated(jaxpr: Jaxpr, liberties: Liberties, *arguments: jax.Array) -> Sequence[jax.Array]:
-    """Runs each pass of the program on its own, since a fused kernel cannot be sharded."""
+def by_passes(parameters: Parameters) -> Program:
+    """The function that runs each pass of a marked `jit` on its own, so that XLA can divide it."""
+    jaxpr, liberties = parameters["jaxpr"], fused.liberties_in(parameters)
     liberties = liberties if may_round(jaxpr) else liberties.unrounded
-    return accelerate.each_pass(jax.core.eval_jaxpr, liberties)(*jaxprs.opened(jaxpr), *arguments)
+    return functools.partial(accelerate.each_pass(jax.core.eval_jaxpr, liberties), *jaxprs.opened(jaxpr))
+
+
+@private.weakref_lru_cache
+def divided(jaxpr: Jaxpr, boundary: Boundary) -> tuple[Jaxpr | None, Sequence[str]]:
+    """A whole program with its sharded marks as each device's own, if it has any; and why some are not."""
+    outside = jaxprs.walk(jaxpr, enters=lambda equation: equation.primitive.name != "shard_map")
+    if not any(map(marking.is_fused, outside)) or not partitioner.is_sharded_on_cpu(jaxpr, boundary):
+        return None, ()
+    from cubek_jax.programs.sharded import program
+
+    return program.divided(jaxpr, boundary)
 
 
 hooks.precede_jit_lowering(_lower)
+hooks.rewrite_before_lowering(lambda jaxpr, boundary: divided(jaxpr, boundary)[0] or jaxpr)

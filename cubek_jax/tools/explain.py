@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 
 import jax
 from jax.extend import core
-from jax.interpreters import partial_eval
+from jax.sharding import NamedSharding
 
 from cubek_jax.primitives import dispatch, fused
 from cubek_jax.primitives.base import Bound
@@ -19,7 +19,8 @@ from pallas_kernels.planning.plan import Plan
 from pallas_kernels.problems import Array, Chain, Fused, Problem, Product, Recurrence, dtypes, leaves
 from pallas_kernels.problems.formula import IDENTITIES, PRIMITIVES
 from pallas_kernels.support import jaxprs
-from pallas_kernels.support.compat import traces
+from pallas_kernels.support.compat import meshes, partitioner, traces
+from pallas_kernels.support.compat.partitioner import Boundary
 from pallas_kernels.support.jaxprs import Atom, Aval, Equation, Jaxpr
 
 _PLATFORMS = {"cpu": "cpu", "cuda": "cuda", "gpu": "cuda", "rocm": "rocm", "tpu": "tpu"}
@@ -30,8 +31,9 @@ _BLUEPRINT_SUBJECTS = {
     "overlap_add": "the product whose frames are then added",
 }
 # The primitives that XLA runs as one loop with their neighbours, and those that it does not run at all.
-_FREE = frozenset({"reshape", "squeeze", *IDENTITIES})
+_FREE = frozenset({"reshape", "squeeze", meshes.retyped.name, *IDENTITIES})
 _LOOPED = frozenset({*PRIMITIVES, *_FREE, "broadcast_in_dim", "iota"})
+_COLLECTIVES = frozenset({"all_gather", "all_to_all", "pmax", "pmin", "ppermute", "psum", "reduce_scatter"})
 # The primitives whose jaxprs are not programs to walk: they combine two elements, or are a kernel.
 _SCALAR_BODIES = frozenset(
     {"reduce", "reduce_window", "scatter", "scatter-add", "scatter_add", "pallas_call"}
@@ -47,9 +49,10 @@ class Plans(tuple[Plan, ...]):
     """A tuple of plans that prints as a summary of the whole program."""
 
     works: Sequence[Work] = ()
+    unfused: Sequence[str] = ()  # Why each part of a sharded program is left to XLA's partitioner.
 
     def __repr__(self) -> str:
-        return summary(self.works)
+        return summary(self.works, self.unfused)
 
     def table(self) -> str:
         """One row for each plan."""
@@ -64,7 +67,7 @@ def explain(fn: Callable[..., object], *args: object, platform: str | None = Non
 
     The result prints as one screen: the totals, the kernels by layer, and what was left to XLA and why. Its
     `table()` has a row for each plan. An op that the kernels do not cover has a plan too, with the reason.
-    Shapes are those of the whole arrays, or of the shards inside `shard_map`.
+    Shapes are one device's in a fused program and inside `shard_map`, and else those of the whole arrays.
 
     Args:
       fn: any function that can be traced; `jax.grad(f)` shows the backward passes too, and `ck.jit(f)` what
@@ -84,28 +87,34 @@ def explain(fn: Callable[..., object], *args: object, platform: str | None = Non
         raise ValueError(f'platform must be "cpu", "cuda", "gpu", "rocm" or "tpu", not {platform!r}')
     fn = forwarding.carried(fn)
     try:
-        traced = _traced(fn, (args, kwargs), lambda leaf: True)
+        traced, boundary = _traced(fn, (args, kwargs), lambda leaf: True)
     except (TypeError, ValueError):  # Some leaf is no array, or is needed as a Python value.
-        traced = _traced(fn, (args, kwargs), lambda leaf: hasattr(leaf, "shape") and hasattr(leaf, "dtype"))
-    jaxpr, _ = jaxprs.opened(traced)
-    used, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    meshes = (
-        getattr(getattr(leaf, "sharding", None), "num_devices", 1) for leaf in jax.tree.leaves((args, kwargs))
-    )
-    works = list(_Walk(_PLATFORMS[platform], max(meshes, default=1) > 1).works(used))
+        traced, boundary = _traced(
+            fn, (args, kwargs), lambda leaf: hasattr(leaf, "shape") and hasattr(leaf, "dtype")
+        )
+    devices = max((mesh.size for mesh in partitioner.meshes_in(traced, boundary)), default=1)
+    divided, unfused = jit.divided(traced, boundary) if _PLATFORMS[platform] == "cpu" else (None, ())
+    walk = _Walk(_PLATFORMS[platform], devices > 1, list(unfused))
+    with native.shared_by(devices if walk.platform == "cpu" else 1):
+        works = list(walk.works(jaxprs.pruned(divided or traced)))
     plans = Plans(dataclasses.replace(work.plan, reason=_reason(work.plan)) for work in works if work.plan)
-    plans.works = works
+    plans.works, plans.unfused = works, walk.unfused
     return plans
 
 
-def _traced(fn: Callable[..., object], arguments: object, is_traced: Callable[[object], bool]) -> Jaxpr:
+def _traced(
+    fn: Callable[..., object], arguments: object, is_traced: Callable[[object], bool]
+) -> tuple[Jaxpr, Boundary]:
     given, structure = jax.tree.flatten(arguments)
 
     def call(traced: dict[int, jax.Array]) -> list[jax.Array]:
         args, kwargs = jax.tree.unflatten(structure, (dict(enumerate(given)) | traced).values())
         return [leaf for leaf in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(leaf, jax.Array)]
 
-    return jax.make_jaxpr(call)({i: leaf for i, leaf in enumerate(given) if is_traced(leaf)})
+    jaxpr = jax.make_jaxpr(call)(traced := {i: leaf for i, leaf in enumerate(given) if is_traced(leaf)})
+    shardings = [getattr(leaf, "sharding", None) for leaf in traced.values()]
+    on_meshes = [own if isinstance(own, NamedSharding) else None for own in shardings]
+    return jaxpr, Boundary.of(on_meshes, [None] * len(jaxpr.out_avals), jax.sharding.get_abstract_mesh())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -114,6 +123,7 @@ class _Walk:
 
     platform: str
     is_partitioned: bool
+    unfused: list[str]
     layer: tuple[str, ...] = ()
     repeats: int = 1
 
@@ -130,7 +140,7 @@ class _Walk:
                 inner = dataclasses.replace(
                     inner,
                     repeats=self.repeats * equation.params.get("length", 1),
-                    is_partitioned=self.is_partitioned or equation.primitive.name == "shard_map",
+                    is_partitioned=self.is_partitioned and not _is_all_manual(equation),
                 )
                 with traces.inside(equation):
                     works = [work for body in bodies for work in inner.works(body)]
@@ -146,8 +156,12 @@ class _Walk:
         if self.platform == "cpu" and marking.is_fused(equation):
             avals = jaxprs.avals(equation.invars)
             with equation.ctx.manager:
-                body = jit.on_cpu(equation.params, self.is_partitioned, fused.describe)
-                return [jax.make_jaxpr(body)(*avals)]
+                if body := jit.fusing(equation.params, self.is_partitioned, fused.describe):
+                    with meshes.without_mesh():
+                        return [jax.make_jaxpr(body)(*map(meshes.plain, avals))]
+                if not self.unfused:
+                    self.unfused.append("a shard_map round it leaves some axes or some sums to XLA")
+                return [jax.make_jaxpr(jit.by_passes(equation.params))(*avals)]
         return (
             [] if equation.primitive.name in _SCALAR_BODIES else list(core.jaxprs_in_params(equation.params))
         )
@@ -161,7 +175,7 @@ class _Walk:
         elif name in _LOOPED or name.startswith("reduce_"):
             name, why = "elementwise work and sums", "small, or not fused"
         else:
-            why = "it has no kernel"
+            why = "it is a collective" if name in _COLLECTIVES else "it has no kernel"
         if plan and isinstance(plan.problem, Fused):
             nbytes = problems.nbytes(plan.problem)  # Its constants are no operands of the equation.
         flops = _count(_flops(equation, plan))
@@ -179,6 +193,15 @@ class _Walk:
             problem = _LaxProblem(numbered(equation.invars), numbered(equation.outvars))
             return Plan(cast(Problem, problem), "xla", op=equation.primitive.name, obstacle=obstacle)
         return None
+
+
+def _is_all_manual(equation: Equation) -> bool:
+    """Whether it is a `shard_map` inside which no axis of the mesh is left to divide."""
+    if equation.primitive.name != "shard_map":
+        return False
+    mesh = equation.params["mesh"]
+    manual = {*equation.params["newly_manual_axes"], *mesh.manual_axes}
+    return all(size == 1 or name in manual for name, size in mesh.shape.items())
 
 
 def _variables(*groups: Sequence[Atom]) -> set[core.Var]:

@@ -31,7 +31,7 @@ class Work(NamedTuple):
     why: str = ""
 
 
-def summary(works: Sequence[Work]) -> str:
+def summary(works: Sequence[Work], unfused: Sequence[str]) -> str:
     ours, theirs = [work for work in works if not work.why], [work for work in works if work.why]
     distinct = {work.plan.problem for work in ours if work.plan}
     lines = [f"Kernels: {len(ours)}, of which {len(distinct)} distinct."]
@@ -39,6 +39,7 @@ def summary(works: Sequence[Work]) -> str:
         if total := amount(works):
             share = amount(ours) / total
             lines.append(f"{title}: {_rounded(total)}{unit}, {share:.1%} ours and {1 - share:.1%} XLA's.")
+    lines += [f"Sharded and not fused: {reason}." for reason in dict.fromkeys(unfused)][:_XLA_ROWS]
     if ours:
         groups = _grouped(ours, lambda work: (_kind_of(work), work.op))
         rows = [(_name(group), group[0].op, _fusing(group)) for group in groups]

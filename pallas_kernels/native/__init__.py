@@ -13,7 +13,7 @@ from pallas_kernels.native.hints import (
     prefetch_queued,
     queue,
 )
-from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings
+from pallas_kernels.native.kernel import Kernel, Settings, configure, lower, settings, shared_by
 from pallas_kernels.native.library import FUNCTIONS as SCALAR_FUNCTIONS
 from pallas_kernels.native.quads import SEGMENT_WORDS, add_bytes, byte_sums, interleave
 from pallas_kernels.native.sizes import BOUND, Results, size
@@ -38,6 +38,7 @@ __all__ = [
     "prefetch_queued",
     "queue",
     "settings",
+    "shared_by",
     "size",
     "top_field",
 ]

@@ -45,6 +45,17 @@ def configure(**changes: Target | bool) -> contextlib.AbstractContextManager[Non
     return _overrides(tuple((dict(_overrides.value) | changes).items()))
 
 
+def shared_by(devices: int) -> contextlib.AbstractContextManager[None]:
+    """Plans for one of so many devices, which run at once. Those of this process divide its cores evenly."""
+    sharers, target = min(devices, jax.local_device_count("cpu")) if devices > 1 else 1, settings().target
+    cores = max(targets.host().device.cores // sharers, 1)
+    if sharers == 1 or cores >= target.device.cores:
+        return contextlib.nullcontext()
+    withheld = target.device.withheld + target.device.cores - cores
+    device = dataclasses.replace(target.device, cores=cores, withheld=withheld)
+    return configure(target=dataclasses.replace(target, device=device))
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     """A `pallas_call` as LLVM IR, with that of each subroutine. Calling it gives the list of its outputs."""

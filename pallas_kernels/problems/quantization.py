@@ -4,6 +4,7 @@ Codes are packed along the last axis, the first in the lowest bits of its byte. 
 """
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax
@@ -66,6 +67,12 @@ class Quantization:
     @property
     def working_dtype(self) -> np.dtype:
         return self.dtype if self.dtype.itemsize >= 4 else np.dtype(np.float32)
+
+    def pieces(self, shape: tuple[int, ...], axis: int) -> int:
+        """The most equal parts, of whole bytes and blocks, that an axis of the array can be cut into."""
+        units = {len(shape) - 1: self.per_byte}, {self.axis % len(shape): self.block_size or 1}
+        unit = math.lcm(*(own.get(axis, 1) for own in units))
+        return 1 if shape[axis] % unit else shape[axis] // unit
 
     def decode(self, top: jax.Array) -> jax.Array:
         """The numbers whose codes fill the highest bits of the int32s `top`. The bits below are ignored."""

@@ -7,6 +7,7 @@ from typing import Any, cast
 import jax
 import numpy as np
 from jax.extend import core
+from jax.interpreters import partial_eval
 from jax.typing import ArrayLike
 
 from pallas_kernels.support import parameters
@@ -56,6 +57,30 @@ def needed(jaxpr: core.Jaxpr, wanted: Iterable[Atom], known: Collection[core.Var
             found.append(equation)
             missing.update(variable for variable in variables(equation.invars) if variable not in known)
     return found[::-1]
+
+
+def has_effects(program: Equation | Jaxpr) -> bool:
+    """Whether it does more than give results. JAX also lists the use of a mesh axis as an effect."""
+    return any(type(effect).__name__ != "NamedAxisEffect" for effect in program.effects)
+
+
+def has_64_bits(jaxpr: Jaxpr) -> bool:
+    atoms = (atom for equation in walk(jaxpr) for atom in (*equation.invars, *equation.outvars))
+    found = {getattr(atom.aval, "dtype", None) for atom in atoms}
+    return not found.isdisjoint(map(np.dtype, (np.float64, np.int64, np.uint64)))
+
+
+def pruned(closed: Jaxpr) -> Jaxpr:
+    """A closed jaxpr without the work that no result needs. It keeps all its arguments."""
+    body, constants = opened(closed)
+    used, _ = partial_eval.dce_jaxpr(body, [True] * len(body.outvars), instantiate=True)
+    return core.ClosedJaxpr(used, constants)
+
+
+def named_as(original: Jaxpr, closed: Jaxpr) -> Jaxpr:
+    """A closed jaxpr, with the names that another has for its function, its arguments and its results."""
+    body, constants = opened(closed)
+    return core.ClosedJaxpr(body.replace(debug_info=opened(original)[0].debug_info), constants)
 
 
 def is_understood(equation: Equation) -> bool:

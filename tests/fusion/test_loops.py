@@ -98,7 +98,7 @@ def products_in_loops(function, *args):
     """The shapes of the results of the products that stay in a loop."""
     from cubek_jax.programs import jit
 
-    jaxpr = jax.make_jaxpr(jit.on_cpu({"jaxpr": jax.make_jaxpr(function)(*args)}, False, fused.describe))(
+    jaxpr = jax.make_jaxpr(jit.fusing({"jaxpr": jax.make_jaxpr(function)(*args)}, False, fused.describe))(
         *args
     )
     bodies = [each.params["jaxpr"] for each in jaxprs.walk(jaxpr) if each.primitive.name == "scan"]

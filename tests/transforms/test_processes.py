@@ -10,8 +10,9 @@ PROGRAMS = ("-m", "tests.transforms.programs")
 
 
 @pytest.mark.parametrize("part", [pytest.param("short", marks=pytest.mark.short), "not short"])
-def test_four_devices(part):
-    pytest_ = ("-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/transforms/sharded.py", "-m", part)
+@pytest.mark.parametrize("file", ["sharded", "divided"])
+def test_four_devices(file, part):
+    pytest_ = ("-m", "pytest", "-q", "-p", "no:cacheprovider", f"tests/transforms/{file}.py", "-m", part)
     assert " passed" in output(python(*pytest_, JAX_NUM_CPU_DEVICES="4"))
 
 

@@ -25,7 +25,7 @@ from cubek_jax.programs.fusion.graph import (
     in_order,
 )
 from pallas_kernels.support import jaxprs
-from pallas_kernels.support.compat import traces
+from pallas_kernels.support.compat import meshes, traces
 
 Evaluate = Callable[[Sequence[Node]], Sequence[ArrayLike]]
 
@@ -117,7 +117,7 @@ def evaluated(nodes: Sequence[Node]) -> list[np.ndarray]:
         values, shapes = zip(arrays, given, strict=True), [node.shape for node in nodes]
         return running.run(graph, kernels.kernels(graph), fused.compiling(), (), shapes, values)
 
-    with jax.core.eval_context(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
+    with meshes.eagerly(), jax.debug_nans(False), jax.debug_infs(False), jax.transfer_guard("allow"):
         return jax.device_get(run(*jax.device_put(list(arrays.values()), cpu)))
 
 

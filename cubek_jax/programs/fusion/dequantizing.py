@@ -32,6 +32,7 @@ from pallas_kernels.support.jaxprs import Equation, Jaxpr
 Origins = Mapping[Node, Quantized[Any]]  # For each dequantized node, the views of its codes and its scales.
 # Under so few rows a weight is not rounded to a half type, which would take longer than reading it.
 _FEW_ROWS = 8
+_HOLDERS = "scan", "while", "cond", "remat2"
 
 
 @jax.tree_util.register_dataclass
@@ -97,6 +98,25 @@ def rewritten(
     # One that needs its floats, such as the rows that a loop starts from, must not hold up the rest.
     places = [i for i, view in enumerate(operands) if view.node in origins]
     return attempt(places) or (attempt([i for i in places if attempt([i])]) if len(places) > 1 else None)
+
+
+def holding_codes(equation: Equation, operands: Sequence[jax.Array | Codes]) -> Jaxpr | None:
+    """A loop, a branch or a checkpoint as a jaxpr of these operands' leaves, which dequantizes inside it."""
+    has_codes = any(isinstance(x, Quantized) for x in operands)
+    if not (has_codes and equation.primitive.name in _HOLDERS and traces.is_plain(equation)):
+        return None
+
+    def function(*arrays: jax.Array | Codes) -> Sequence[jax.Array]:
+        weights = (
+            _Weights(x, Strided.dense(aval.shape), aval.dtype) if isinstance(x, Quantized) else x
+            for x, aval in zip(arrays, jaxprs.avals(equation.invars), strict=True)
+        )
+        return _RULES[equation.primitive.name](equation, *weights)
+
+    try:
+        return jax.make_jaxpr(function)(*operands)
+    except NotCovered:
+        return None
 
 
 def _traced(

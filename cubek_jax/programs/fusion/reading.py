@@ -103,8 +103,8 @@ class _Reader(Builder):
         parameters = marking.with_marked_bodies(equation.primitive, equation.params, self.allowed)
         op = Opaque(equation.replace(params=parameters))
         nodes = [views.dense(self, operand) for operand in operands]
-        node = self.node(op, nodes + self.effects if equation.effects else nodes)
-        if equation.effects:
+        node = self.node(op, nodes + self.effects if jaxprs.has_effects(equation) else nodes)
+        if jaxprs.has_effects(equation):
             self.effects = [node]
         return [self.typed(Pick(i), [node], aval) for i, aval in enumerate(jaxprs.avals(equation.outvars))]
 

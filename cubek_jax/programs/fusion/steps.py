@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Sequence
 
 import jax
-import numpy as np
 
 from cubek_jax.primitives import fused
 from cubek_jax.primitives.liberties import Liberties
@@ -38,7 +37,7 @@ def _fused(
     jaxpr: Jaxpr, liberties: Liberties, launch: fused.Launch, turn: Turn, *arguments: jax.Array
 ) -> Sequence[jax.Array]:
     # The program may have been traced, as a whole or in part, under another setting than the present one.
-    with jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr)), traces.one_traceback():
+    with jax.enable_x64(jax.enable_x64.value or jaxprs.has_64_bits(jaxpr)), traces.one_traceback():
         absorbing.absorb(graph := widening.widened(reading.read(jaxpr, liberties)))
         if launch is not fused.describe:
             capturing.precompute(graph, capturing.evaluated)
@@ -49,9 +48,3 @@ def _fused(
         hoisting.hoist(graph, functools.partial(fusing, launch))
         shapes = jaxprs.shapes(jaxprs.opened(jaxpr)[0].outvars)
         return running.run(graph, kernels.kernels(graph, turn), launch, arguments, shapes)
-
-
-def _has_64_bits(jaxpr: Jaxpr) -> bool:
-    atoms = (atom for equation in jaxprs.walk(jaxpr) for atom in (*equation.invars, *equation.outvars))
-    found = {getattr(atom.aval, "dtype", None) for atom in atoms}
-    return not found.isdisjoint(map(np.dtype, (np.float64, np.int64, np.uint64)))

@@ -20,7 +20,7 @@ _USUAL_TURNS = 32  # The plan assumes so many, when it decides how many threads 
 
 
 def rewritten(loop: Equation) -> Jaxpr | None:
-    if loop.effects or not rows.has_products(loop.params["body_jaxpr"]):
+    if jaxprs.has_effects(loop) or not rows.has_products(loop.params["body_jaxpr"]):
         return None
     avals = jaxprs.avals(loop.invars)
     closed = jax.make_jaxpr(functools.partial(_as_scan, loop))(*avals)

@@ -17,7 +17,7 @@ Turn = Callable[..., Sequence[jax.Array]]  # Takes the constants, the carries an
 def is_loop(equation: Equation) -> bool:
     """Whether it is a loop that may be written anew."""
     is_named = equation.primitive.name in ("scan", "while")
-    return is_named and not equation.effects and traces.is_plain(equation)
+    return is_named and not jaxprs.has_effects(equation) and traces.is_plain(equation)
 
 
 def body_of(loop: Equation) -> Jaxpr:

@@ -46,7 +46,7 @@ class _Pair(NamedTuple):
 def lightened(jaxpr: Jaxpr) -> Jaxpr:
     """The program with fewer stacks between its loops."""
     names = collections.Counter(equation.primitive.name for equation in jaxprs.walk(jaxpr))
-    if names["scan"] < 2 or names[quantized.mark.name] or jaxpr.effects:
+    if names["scan"] < 2 or names[quantized.mark.name] or jaxprs.has_effects(jaxpr):
         return jaxpr
     flat = jaxprs.opened(closed := flattened(jaxpr))[0]
     scans = [each for each in flat.eqns if each.primitive.name == "scan" and traces.is_plain(each)]

@@ -30,7 +30,7 @@ def rewritten(scan: Equation, known: Mapping[int, np.number], spared: int = 0) -
     Some scalar operands are `known`, by their place. Each turn has been `spared` some bytes.
     """
     if (
-        scan.effects
+        jaxprs.has_effects(scan)
         or scan.params["length"] < 2
         or indexing.SCOPE in jaxprs.scopes(scan)
         or not rows.has_products(scan.params["jaxpr"])

@@ -247,8 +247,8 @@ class Blocking:
         """A product's cycles in one chunk of one block. Only a chunk's own values are paired each time."""
         partition, (lines, length, panels) = self.partition(product), self._shape(product)
         pairing = length * panels * self.vectors * tile_product.planes(partition.parts) * _PAIRING
-        pairing /= 1 if self.problem.axes_of(product) == (ROWS, DEPTH) else self.chunks
-        return pairing + cdiv(lines, partition.rows) * tile_product.cycles(
+        sharing = 1 if self.problem.axes_of(product) == (ROWS, DEPTH) else self.chunks
+        return pairing / sharing + cdiv(lines, partition.rows) * tile_product.cycles(
             partition, length, 1, panels, length
         )
 

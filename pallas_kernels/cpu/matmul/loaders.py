@@ -187,8 +187,8 @@ def _pack(
             if rows and not is_zeros:
                 ahead = list(starts)
                 ahead[rows.dim] += min(max(_ROWS_AHEAD, rows.chunk) * rows.step, MAX_AXIS)
-                for place, lengths in _reads(strips, ahead):
-                    piece = source.prefetch(piece, place, lengths)
+                for corner, lengths in _reads(strips, ahead):
+                    piece = source.prefetch(piece, corner, lengths)
             first = sum(place * strips[i].stride for i, place in places.items())
             for number, values in enumerate(tile_product.split(piece, stage.dtype, parts)):
                 _store(strips, stage, first + number * plane, values)

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
+from pallas_kernels.support.compat.partitioner import Boundary
 from pallas_kernels.support.compat.private import (
     Trace,
     _run_python_pjit,
@@ -16,6 +17,7 @@ from pallas_kernels.support.compat.private import (
     mlir,
     pjit,
 )
+from pallas_kernels.support.jaxprs import Jaxpr
 
 
 def precede_jit_lowering(rule: Callable[..., Sequence[ir.Value] | None]) -> None:
@@ -43,6 +45,23 @@ def intercept_jit_calls(rule: Callable[[Trace, Any, Callable[[Any], object]], ob
         return rule(core.trace_ctx.trace, call.params, run)
 
     pjit._run_python_pjit = intercepted  # type: ignore[assignment]
+
+
+def rewrite_before_lowering(rule: Callable[[Jaxpr, Boundary], Jaxpr]) -> None:
+    """Lowers `rule(jaxpr, boundary)` in place of each outermost `jit` that may run on this process's CPU."""
+    lower = pjit._pjit_lower
+
+    @functools.wraps(lower)
+    def rewriting(jaxpr: Any, *arguments: Any, **options: Any) -> Any:
+        in_shardings, out_shardings, _, _, _, mesh, *_ = arguments
+        if (
+            options["lowering_platforms"] in (None, ("cpu",))
+            and not options["lowering_parameters"].for_export
+        ):
+            jaxpr = rule(jaxpr, Boundary.of(in_shardings, out_shardings, mesh))
+        return lower(jaxpr, *arguments, **options)
+
+    pjit._pjit_lower = rewriting  # type: ignore[assignment]
 
 
 def is_asked_by_matmul_operator() -> bool:

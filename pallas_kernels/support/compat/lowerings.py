@@ -24,9 +24,21 @@ def is_only_for_cpu(lowering: mlir.LoweringRuleContext) -> bool:
 
 
 def is_partitioned(lowering: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA or a `shard_map` partitions the program over devices."""
+    """Whether XLA will yet divide the program among devices. It will not under a `shard_map` of all axes."""
     context = lowering.module_context.axis_context
-    return not isinstance(context, sharding_impls.ShardingContext) or context.num_devices > 1
+    if isinstance(context, sharding_impls.SPMDAxisContext):
+        return any(size > 1 for name, size in context.mesh.shape.items() if name not in context.manual_axes)
+    return devices(lowering) > 1
+
+
+def devices(lowering: mlir.LoweringRuleContext) -> int:
+    """The number of devices that run the program, in all processes."""
+    context = lowering.module_context.axis_context
+    return (
+        context.mesh.size
+        if isinstance(context, sharding_impls.SPMDAxisContext)
+        else automatic_devices(lowering)
+    )
 
 
 def automatic_devices(lowering: mlir.LoweringRuleContext) -> int:

@@ -18,6 +18,7 @@ with versions.relying_on("jax", jax.__version__):
     from jax._src.interpreters import ad, batching, mlir, partial_eval
     from jax._src.lax.lax import _convert_element_type, canonicalize_precision
     from jax._src.lib import xla_client
+    from jax._src.mesh import empty_concrete_mesh
     from jax._src.numpy import array_methods
     from jax._src.pjit import _run_python_pjit
     from jax._src.state.indexing import NDIndexer, Slice

@@ -18,7 +18,7 @@ from pallas_kernels.support.compat.private import (
     sharding_impls,
     source_info_util,
 )
-from pallas_kernels.support.jaxprs import Atom, Aval, Equation, is_understood, needed, read
+from pallas_kernels.support.jaxprs import Atom, Aval, Equation, dtypes, is_understood, needed, read
 
 
 def is_staging() -> bool:
@@ -69,11 +69,21 @@ def source_line(equation: Equation) -> str:
     return source_info_util.summarize(equation.source_info)
 
 
+@contextlib.contextmanager
+def in_place_of(equation: Equation) -> Iterator[None]:
+    """Gives new equations the name, the source line and the settings of this one."""
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    with (
+        source_info_util.user_context(equation.source_info.traceback, name_stack=names),
+        equation.ctx.manager,
+    ):
+        yield
+
+
 def rebind(equation: Equation, operands: Sequence[object]) -> list[jax.Array]:
     """The results of an equation on other operands, under its own name and settings."""
-    primitive, source = equation.primitive, equation.source_info
-    names = source_info_util.current_name_stack() + source.name_stack
-    with source_info_util.user_context(source.traceback, name_stack=names), equation.ctx.manager:
+    primitive = equation.primitive
+    with in_place_of(equation):
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return results if primitive.multiple_results else [results]
 
@@ -123,6 +133,34 @@ def is_annotated(equation: Equation) -> bool:
     layouts = *parameters["in_layouts"], *parameters["out_layouts"]
     is_sharded = not all(isinstance(sharding, sharding_impls.UnspecifiedValue) for sharding in shardings)
     return bool(place or context.xla_metadata or is_sharded or any(layouts))
+
+
+def is_placed(equation: Equation) -> bool:
+    """Whether it tells XLA where to run, or an array's memory or layout. A sharding does not count."""
+    context, parameters = equation.ctx, equation.params
+    place = getattr(context, "compute_type", None) or getattr(context, "compute_on_context_manager", None)
+    layouts = *parameters.get("in_layouts", ()), *parameters.get("out_layouts", ()), parameters.get("layout")
+    return bool(
+        place or any(layouts) or (equation.primitive.name == "device_put" and any(parameters["devices"]))
+    )
+
+
+def runs_user_code(equation: Equation) -> bool:
+    """Whether it calls code that has its own rule for sharding, or that JAX runs on one device alone."""
+    return equation.primitive.name in ("pure_callback", "custom_partitioning", "ffi_call", "call_exported")
+
+
+def draws_by_number(equation: Equation) -> bool:
+    """Whether `random_bits` gives Threefry's hash of each element's number, as it does by default."""
+    return str(dtypes(equation)[0]) == "key<fry>" and equation.ctx.threefry_partitionable
+
+
+def is_ordinary(aval: Aval) -> bool:
+    """Whether it has plain sizes, lies in ordinary memory, and stands for no sum yet to be taken."""
+    spec, manual = aval.sharding.spec, aval.mat
+    is_pending = spec.unreduced or spec.reduced or manual.unreduced or manual.reduced
+    is_plain = all(isinstance(size, int) for size in aval.shape)
+    return is_plain and aval.memory_space == core.MemorySpace.Device and not is_pending
 
 
 def is_on_device(aval: Aval) -> bool:

@@ -1,0 +1,118 @@
+"""How an array lies across a mesh, and the collectives that change that."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from pallas_kernels.problems import dtypes
+from pallas_kernels.problems.strided import Shape
+
+Axes = tuple[str, ...]  # Of the mesh, outermost first. None has a size of 1.
+Spec = tuple[Axes, ...]  # Those that shard each axis of an array.
+
+
+class Unfit(Exception):
+    """Says why some work is left to XLA's partitioner."""
+
+
+class Move(NamedTuple):
+    """Takes mesh axes from one axis of an array, or gives them to one, or both."""
+
+    axes: Axes
+    source: int | None
+    target: int | None
+
+
+def whole(rank: int) -> Spec:
+    return ((),) * rank
+
+
+def partition_spec(spec: Spec) -> PartitionSpec:
+    return PartitionSpec(*(axes or None for axes in spec))
+
+
+def moves(given: Spec, wanted: Spec) -> list[Move]:
+    """The moves from one spec to another. Slices come as early as they can, since then less is sent."""
+    spec, found = list(given), []
+
+    def excess(axis: int) -> Axes:
+        kept = max(i for i in range(len(spec[axis]) + 1) if spec[axis][:i] == wanted[axis][:i])
+        return spec[axis][kept:]
+
+    while tuple(spec) != wanted:
+        taken = {name for axes in spec for name in axes}
+        lacking = {
+            wanted[i][len(axes) :]: i for i, axes in enumerate(spec) if axes != wanted[i] and not excess(i)
+        }
+        slices = [Move(axes, None, i) for axes, i in lacking.items() if taken.isdisjoint(axes)]
+        others = [Move(excess(i), i, lacking.get(excess(i))) for i in range(len(spec)) if excess(i)]
+        found.append(move := min(slices or others, key=lambda move: move.target is None))
+        if move.source is not None:
+            spec[move.source] = spec[move.source][: -len(move.axes)]
+        if move.target is not None:
+            spec[move.target] += move.axes
+    return found
+
+
+def is_direct(given: Spec, wanted: Spec) -> bool:
+    """Whether the moves send nothing that is then thrown away. If they do, XLA would send less."""
+    gathered = {name for move in moves(given, wanted) if move.target is None for name in move.axes}
+    return gathered.isdisjoint(name for axes in wanted for name in axes)
+
+
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """A mesh, by the sizes of its axes."""
+
+    sizes: Mapping[str, int]
+
+    def count(self, *groups: Axes) -> int:
+        return math.prod(self.sizes[name] for axes in groups for name in axes)
+
+    def shard_shape(self, shape: Shape, spec: Spec) -> Shape:
+        return tuple(size // self.count(axes) for size, axes in zip(shape, spec, strict=True))
+
+    def spec_of(self, partitions: PartitionSpec, rank: int) -> Spec:
+        groups = [(each,) if isinstance(each, str) else each or () for each in partitions]
+        spec = tuple(tuple(name for name in axes if self.sizes[name] > 1) for axes in groups)
+        return spec + whole(rank - len(spec))
+
+    def sent(self, shape: Shape, given: Spec, wanted: Spec) -> list[int]:
+        """The elements that a device ends up with in each collective between two specs."""
+        size, found = math.prod(shape) // self.count(*given), []
+        if not is_direct(given, wanted):
+            return [max(size, math.prod(shape) // self.count(*wanted))]
+        for axes, source, target in moves(given, wanted):
+            size = size * self.count(axes * (target is None)) // self.count(axes * (source is None))
+            found += [size] * (source is not None)
+        return found
+
+    def moved(self, x: jax.Array, move: Move) -> jax.Array:
+        axes, source, target = move
+        if source is None:
+            assert target is not None
+            size = x.shape[target] // self.count(axes)
+            return lax.dynamic_slice_in_dim(
+                x, lax.axis_index(axes) * size, size, target, allow_negative_indices=False
+            )
+        if target is None:
+            return lax.all_gather(x, axes, axis=source, tiled=True)
+        return lax.all_to_all(x, axes, target, source, tiled=True)
+
+
+def summed(x: jax.Array, axes: Axes) -> jax.Array:
+    """The sum of the devices' terms. Those of a half type are added in f32, and rounded once."""
+    wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else x.dtype
+    return lax.convert_element_type(lax.psum(lax.convert_element_type(x, wide), axes), x.dtype) if axes else x
+
+
+def once(x: jax.Array, axes: Axes) -> jax.Array:
+    """An array that all the devices along `axes` have, as terms that add up to it."""
+    return jnp.where(lax.axis_index(axes) == 0, x, np.zeros((), x.dtype)) if axes else x

@@ -1,0 +1,113 @@
+"""Runs the propagation of Shardy, JAX's partitioner, on a program, and reads the shardings that it finds."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import jax
+from jax.extend import core
+from jax.sharding import AbstractMesh, NamedSharding, Sharding
+from jaxlib.mlir import ir, passmanager
+from jaxlib.mlir.dialects import sdy, stablehlo
+
+from pallas_kernels.support import jaxprs
+from pallas_kernels.support.compat.private import config, mlir
+from pallas_kernels.support.jaxprs import Jaxpr
+
+Mesh = jax.sharding.Mesh | AbstractMesh
+Dimensions = list[tuple[str, ...]]  # The mesh axes that shard each axis of an array.
+_NUMBER = "cubek.number"
+# Shardy has no rules for CHLO's ops, which XLA too expands first.
+_PIPELINE = "builtin.module(func.func(chlo-legalize-to-stablehlo),sdy-propagation-pipeline)"
+
+
+class Boundary(NamedTuple):
+    """What a `jit` is told of its arguments' and its results' shardings, and the mesh set round it."""
+
+    arguments: tuple[Sharding | None, ...]
+    results: tuple[Sharding | None, ...]
+    mesh: Mesh
+
+    @staticmethod
+    def of(arguments: Sequence[object], results: Sequence[object], mesh: Mesh) -> "Boundary":
+        """Takes anything but a sharding for none."""
+        taken, given = (
+            tuple(x if isinstance(x, Sharding) else None for x in own) for own in (arguments, results)
+        )
+        return Boundary(taken, given, mesh)
+
+
+def meshes_in(jaxpr: Jaxpr, boundary: Boundary) -> list[Mesh]:
+    """The meshes that a program names. Those that have devices come first."""
+
+    def named(thing: object) -> Iterator[Mesh]:
+        if isinstance(thing, tuple):
+            yield from (mesh for each in thing for mesh in named(each))
+        elif isinstance(thing, NamedSharding | Mesh):
+            yield thing.mesh if isinstance(thing, NamedSharding) else thing
+
+    things: list[object] = [boundary, *(tuple(equation.params.values()) for equation in jaxprs.walk(jaxpr))]
+    things += [getattr(x.aval, "sharding", None) for x in jaxprs.opened(jaxpr)[0].invars]
+    found = dict.fromkeys(mesh for mesh in named(tuple(things)) if not mesh.empty)
+    return sorted(found, key=lambda mesh: isinstance(mesh, AbstractMesh))
+
+
+def is_shardy() -> bool:
+    return config.use_shardy_partitioner.value
+
+
+def is_sharded_on_cpu(jaxpr: Jaxpr, boundary: Boundary) -> bool:
+    if not (found := meshes_in(jaxpr, boundary)):
+        return False
+    return (
+        jax.default_backend() if isinstance(found[0], AbstractMesh) else found[0].devices.flat[0].platform
+    ) == "cpu"
+
+
+def _lower_tag(_: mlir.LoweringRuleContext, x: ir.Value, *, number: int) -> list[ir.Value]:
+    copy = stablehlo.ConvertOp(x.type, x)
+    copy.attributes[_NUMBER] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
+    return [copy.result]
+
+
+# An identity whose sharding `propagated` gives under its number.
+tag = core.Primitive("cubek_tag")
+tag.def_abstract_eval(lambda x, number: x)
+mlir.register_lowering(tag, _lower_tag, cacheable=False)
+
+
+def propagated(
+    function: Callable[..., Sequence[jax.Array]], like: Jaxpr, boundary: Boundary
+) -> dict[int, Dimensions | None]:
+    """The sharding of each tagged value that has one, in a function of the same types as a jaxpr.
+
+    It is None for a value that is sharded over a part of a mesh axis. The function is lowered as for export,
+    and so has no kernel.
+    """
+    jitted = jax.jit(function, in_shardings=boundary.arguments, out_shardings=list(boundary.results))
+    lowered = jitted.trace(*jaxprs.avals(jaxprs.opened(like)[0].invars)).lower(
+        lowering_platforms=("cpu",), _private_parameters=mlir.LoweringParameters(for_export=True)
+    )
+    module, found = lowered.compiler_ir(), dict[int, Dimensions | None]()
+
+    def read(operation: ir.Operation) -> ir.WalkResult:
+        attributes = operation.attributes
+        if _NUMBER in attributes and "sdy.sharding" in attributes:
+            (sharding,) = sdy.TensorShardingPerValueAttr(attributes["sdy.sharding"]).shardings
+            found[ir.IntegerAttr(attributes[_NUMBER]).value] = _dimensions(sdy.TensorShardingAttr(sharding))
+        return ir.WalkResult.ADVANCE
+
+    with module.context:
+        stablehlo.register_stablehlo_passes()
+        passmanager.PassManager.parse(_PIPELINE).run(module.operation)
+        module.operation.walk(read)
+    return found
+
+
+def _dimensions(sharding: "sdy.TensorShardingAttr") -> Dimensions | None:
+    dimensions = [
+        list(map(sdy.AxisRefAttr, sdy.DimensionShardingAttr(own).axes))
+        for own in sharding.dimension_shardings
+    ]
+    if any(axis.sub_axis_info for axes in dimensions for axis in axes):
+        return None
+    return [tuple(axis.name for axis in axes) for axes in dimensions]

@@ -1,0 +1,307 @@
+"""Fused programs on four devices, beside `jax.jit`. test_processes.py gives them a process."""
+
+import collections
+import dataclasses
+import functools
+import math
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import cubek_jax as ck
+from pallas_kernels import native
+from pallas_kernels.native import targets
+from pallas_kernels.planning.device import Cpu
+from pallas_kernels.problems import Fused, Quantized, Sweep, leaves
+from tests.checks import random
+from tests.fusion import layers
+from tests.fusion.test_loops import gru, gru_arguments
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+BOTH = ("data", "model")
+short = functools.partial(pytest.param, marks=pytest.mark.short)
+_COLLECTIVE = r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\("
+
+
+def mesh_of(kind=AUTO):
+    return jax.make_mesh((2, 2), BOTH, (kind, kind))
+
+
+def put(mesh, arrays, specs):
+    """One spec may stand for a whole subtree."""
+    return jax.device_put(list(arrays), jax.tree.map(lambda spec: NamedSharding(mesh, spec), list(specs)))
+
+
+def sent(compiled):
+    """By kind, the bytes of each array that a collective of the compiled program gives."""
+    found = collections.defaultdict(list)
+    for types, kind in re.findall(_COLLECTIVE, compiled.as_text()):
+        for bits, sizes in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types):
+            found[kind].append(math.prod(map(int, filter(None, sizes.split(",")))) * int(bits or 8) // 8)
+    return found
+
+
+def run(function, mesh, arrays, specs, tolerance=2e-5, unfused=(), more_arrays=0, **options):
+    """Checks values, shardings and collectives against `jax.jit`'s. Gives the plans and what ours sends."""
+    arrays = put(mesh, arrays, specs)
+    with jax.set_mesh(mesh), native.configure(checked=True):
+        ours, theirs = (jit(function, **options).lower(*arrays).compile() for jit in (ck.jit, jax.jit))
+        plans = ck.explain(ck.jit(function, **options), *arrays)
+    actual, expected = ours(*arrays), theirs(*arrays)
+    assert layers.errors(actual, expected).max() <= tolerance
+    for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert x.dtype == y.dtype and x.sharding.is_equivalent_to(y.sharding, x.ndim)
+    assert set(plans.unfused) == set(unfused)
+    own, plain = ([size for sizes in sent(each).values() for size in sizes] for each in (ours, theirs))
+    assert len(own) <= len(plain) + more_arrays and sum(own) <= sum(plain), (sent(ours), sent(theirs))
+    assert set(sent(ours)) <= set(sent(theirs))
+    return plans, sent(ours)
+
+
+def ops(plans):
+    return [plan.op for plan in plans if not isinstance(plan.problem, Sweep)]
+
+
+def fuses(plans):
+    return any(isinstance(plan.problem, Fused) and plan.problem.tail for plan in plans)
+
+
+# A convolutional network.
+
+
+def network(norm, weights, x):
+    up, depthwise, down, scale = weights
+    y = jax.nn.silu(norm(layers.conv(x, up / 4), scale, scale))
+    y = jax.nn.relu(layers.conv(y, depthwise / 3))
+    y = lax.reduce_window(y, -np.inf, lax.max, (1, 2, 2, 1), (1, 2, 2, 1), "VALID")
+    return jnp.square(layers.conv(y, down / 6)).mean()
+
+
+def network_arguments(dtype=np.float32):
+    *weights, x = random((1, 1, 16, 32), (3, 3, 1, 32), (1, 1, 32, 24), (32,), (8, 12, 12, 16), dtype=dtype)
+    return weights, x
+
+
+group_norm = functools.partial(layers.group_norm, layers.one_pass, groups=4)
+batch_norm = functools.partial(layers.two_pass, axes=(0, 1, 2))
+
+
+@pytest.mark.parametrize("spelling", [short("auto"), short("explicit"), short("shard_map"), "around"])
+def test_each_device_runs_the_kernels_of_one_device(spelling):
+    def mean_of(function):
+        return jax.shard_map(lambda *both: lax.pmean(function(*both), BOTH), in_specs=specs, out_specs=P())
+
+    loss, specs = functools.partial(network, group_norm), (P(), P(BOTH))
+    step, (weights, x) = jax.value_and_grad(loss), network_arguments()
+    mesh, alone = (
+        mesh_of(EXPLICIT if spelling == "explicit" else AUTO),
+        ck.explain(ck.jit(step), weights, x[:2]),
+    )
+    if spelling == "around":
+        mapped = jax.jit(
+            jax.shard_map(ck.jit(step), mesh=mesh, in_specs=specs, out_specs=P(), check_vma=False)
+        )
+        same = put(mesh, [weights, np.concatenate([x[:2]] * 4)], specs)
+        plans = ck.explain(mapped, *same)
+        assert layers.errors(mapped(*same), jax.jit(step)(weights, x[:2])).max() < 2e-5
+    else:
+        step = jax.value_and_grad(mean_of(loss)) if spelling == "shard_map" else step
+        plans, collectives = run(step, mesh, [weights, x], specs)
+        assert list(collectives) == ["all-reduce"]
+    assert sorted(ops(plans)) == sorted(ops(alone)) and fuses(plans)
+
+
+@pytest.mark.parametrize("norm", [layers.two_pass, layers.one_pass])
+def test_batch_statistics_are_those_of_the_whole_batch(norm):
+    """Each device's images have another mean, and that is large beside their spread."""
+    weights, x = network_arguments()
+    x = x + np.arange(8, dtype=np.float32)[:, None, None, None]
+    step = jax.value_and_grad(functools.partial(network, functools.partial(norm, axes=(0, 1, 2))))
+    assert fuses(run(step, mesh_of(), [weights, x], [P(), P(BOTH)], tolerance=1e-4)[0])
+
+
+def test_channels_and_batch_in_bf16():
+    specs = [[P(None, None, None, "model")] * 2 + [P(None, None, "model"), P("model")], P("data")]
+    step = jax.value_and_grad(functools.partial(network, group_norm))
+    assert fuses(run(step, mesh_of(), network_arguments(jnp.bfloat16), specs, tolerance=0.1)[0])
+
+
+# A transformer.
+
+WIDTH, HEADS, WORDS = 32, 4, 96
+LAYER = {"qkv": (3, WIDTH, HEADS, 16), "out": (HEADS, 16, WIDTH), "up": (WIDTH, 128), "down": (128, WIDTH)}
+
+
+def sharded_by(width, features):
+    """The specs of a stack of layers, from the mesh axes of its width and of its heads and features."""
+    return {
+        "qkv": P(None, None, width, features),
+        "out": P(None, features, None, width),
+        "up": P(None, width, features),
+        "down": P(None, features, width),
+    }
+
+
+SHARDINGS = {
+    "data": (sharded_by(None, None), P(BOTH)),
+    "fsdp": (sharded_by(BOTH, None), P(BOTH)),
+    "tensor": (sharded_by(None, "model"), P("data")),
+    "both": (sharded_by("data", "model"), P("data")),
+}
+
+
+def transformer(stack, table, tokens, key, *, scans=False, rows=None):
+    """With explicit axes, `rows` is the sharding of the results that JAX cannot infer."""
+
+    def layer(x, own):
+        q, k, v = jnp.einsum("btd,cdhe->cbthe", layers.rms(x, 1, 0, -1), own["qkv"] / 6)
+        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True)
+        x += jnp.einsum("bthe,hed->btd", attended, own["out"] / 8, out_sharding=rows)
+        hidden = jax.nn.gelu(layers.centred(x, 1, 0, -1) @ own["up"] / 6)
+        return x + jnp.dot(hidden, own["down"] / 11, out_sharding=rows), None
+
+    x = table.at[tokens].get(out_sharding=rows)
+    x = jnp.where(jax.random.bernoulli(key, 0.9, x.shape), x, 0)
+    if scans:
+        x = lax.scan(jax.checkpoint(layer), x, stack)[0]
+    else:
+        for number in range(2):
+            x = layer(x, {name: weights[number] for name, weights in stack.items()})[0]
+    shares = jax.nn.log_softmax(x @ table.T / 6)
+    return -jnp.take_along_axis(shares, jnp.roll(tokens, -1, 1)[..., None], -1).mean()
+
+
+def transformer_arguments():
+    *stack, table = random(*((2, *shape) for shape in LAYER.values()), (WORDS, WIDTH))
+    tokens = np.random.default_rng(0).integers(WORDS, size=(8, 64), dtype=np.int32)
+    return dict(zip(LAYER, stack, strict=True)), table, tokens, jax.random.key(0)
+
+
+@pytest.mark.parametrize(
+    ("sharding", "kind", "scans"),
+    [("data", AUTO, False), short("fsdp", AUTO, True), ("tensor", EXPLICIT, False), ("both", AUTO, True)],
+)
+def test_a_transformer(sharding, kind, scans, always_chained):
+    weights, batch = SHARDINGS[sharding]
+    loss = functools.partial(transformer, scans=scans, rows=batch if kind == EXPLICIT else None)
+    plans, _ = run(
+        jax.value_and_grad(loss, (0, 1)), mesh_of(kind), transformer_arguments(), [weights, P(), batch, P()]
+    )
+    assert ops(plans).count("chain") >= 3
+
+
+def test_attention_as_an_op_under_plain_jit():
+    arrays, mesh = random(*[(4, 128, 4, 16)] * 3), mesh_of()
+    step, sharded = layers.training(ck.attention), put(mesh, arrays, [P("data", None, "model")] * 3)
+    compiled = jax.jit(step).lower(*sharded).compile()
+    assert ops(ck.explain(step, *sharded)) == ["chain"] * 2 and not sent(compiled)
+    assert (
+        layers.errors(compiled(*sharded), layers.training(jax.nn.dot_product_attention)(*arrays)).max() < 2e-5
+    )
+
+
+# Loops.
+
+
+def test_a_recurrence_sums_its_gradients_once_after_the_loop():
+    arrays = gru_arguments(rows=32)
+    specs = [P(None, BOTH) if x.ndim == 3 else P(BOTH) if x.shape[0] == 32 else P() for x in arrays]
+    plans, _ = run(layers.training(gru), mesh_of(), arrays, specs)
+    assert ops(plans).count("recurrence") == 2
+
+
+def test_a_while_loop_and_a_branch():
+    def settle(x, w):
+        def turn(state):
+            x = lax.cond(state[0].max() > 0.99, lambda x: x @ w / 16, lambda x: x @ w.T / 8, state[0])
+            return jnp.tanh(x), state[1] + 1
+
+        return lax.while_loop(lambda state: (state[0] > 0).any() & (state[1] < 3), turn, (x, 0))
+
+    plans, _ = run(settle, mesh_of(), random((256, 64), (64, 64)), [P("data"), P(None, "model")])
+    assert ops(plans) == ["matmul"] * 2
+
+
+# Quantized weights.
+
+
+@pytest.mark.parametrize("spec", [P(None, "model"), P(None, None, "data")], ids=["tensor", "fsdp"])
+@pytest.mark.parametrize("scans", [False, True])
+def test_codes_stay_codes(spec, scans):
+    def model(small, x):
+        def layer(x, w):
+            return jnp.tanh(x @ w / 12), None
+
+        stack = ck.dequantize(small)
+        return lax.scan(layer, x, stack)[0] if scans else layer(layer(x, stack[0])[0], stack[1])[0]
+
+    w, x = random((2, 128, 128), (256, 128))
+    small = ck.quantize(w, "int4", block_size=32, axis=-2)
+    # The codes and the scales are two arrays, where `jax.jit` sends the floats.
+    plans, collectives = run(model, mesh_of(), [small, x], [spec, P("data")], more_arrays=1)
+    products = [(plan.core or plan).problem for plan in plans if plan.op == "matmul"]
+    assert products and all(isinstance(product.w, Quantized) for product in products)
+    assert spec[1] or sum(collectives["all-gather"]) <= sum(leaf.nbytes for leaf in jax.tree.leaves(small))
+
+
+# What is left to XLA.
+
+
+def test_work_across_a_sharded_axis_is_left_between_two_fused_parts():
+    def model(x, w):
+        return jax.nn.relu(jnp.cumsum(jnp.tanh(x @ w), 0) @ w.T)
+
+    arrays, reason = random((256, 64), (64, 96)), "cumsum works across an axis that is sharded"
+    plans, _ = run(model, mesh_of(), arrays, [P(BOTH), P()], unfused=[reason])
+    assert [leaves((plan.core or plan).problem.operands)[0].shape[-2] for plan in plans] == [64, 64]
+    assert reason in repr(plans)
+
+
+def test_a_callback_runs_once_and_sees_the_whole_array():
+    def model(x, w):
+        jax.debug.callback(lambda y: seen.append(y.shape), y := jnp.tanh(x @ w))
+        return y @ w.T
+
+    seen, arrays = [], put(mesh_of(), random((256, 64), (64, 96)), [P(BOTH), P()])
+    assert ck.explain(ck.jit(model), *arrays).unfused == ["debug_callback runs once for all the devices"]
+    jax.block_until_ready(ck.jit(model)(*arrays))
+    jax.effects_barrier()
+    assert seen == [(256, 96)]
+
+
+def test_a_shard_map_over_one_axis_with_captured_weights():
+    def model(x):
+        def inner(x):
+            return lax.ppermute(jnp.tanh(x @ w), "data", [(0, 1), (1, 0)]) * lax.axis_index("data")
+
+        return jax.shard_map(inner, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})(x)
+
+    x, w = random((256, 64), (64, 96))
+    assert fuses(run(model, mesh_of(), [x], [P(BOTH)])[0])
+
+
+def test_a_mesh_of_one_device():
+    mesh = jax.make_mesh((1,), ("data",), (EXPLICIT,))
+    step = jax.value_and_grad(functools.partial(network, group_norm))
+    assert fuses(run(step, mesh, network_arguments(), [P(), P("data")])[0])
+
+
+@pytest.mark.parametrize("function", [ck.jit(jnp.dot), ck.matmul], ids=["fused", "pass"])
+def test_the_devices_of_a_process_divide_its_cores(function, monkeypatch):
+    def counted(device, *work):
+        woken.append(workers(device, *work))
+        return woken[-1]
+
+    woken, workers, host = [], Cpu.workers, targets.host()
+    monkeypatch.setattr(Cpu, "workers", counted)
+    many = dataclasses.replace(host, device=dataclasses.replace(host.device, cores=12))
+    monkeypatch.setattr(targets, "host", lambda: many)
+    arrays = put(mesh_of(), random((4096, 512), (512, 512)), [P(BOTH), P()])
+    jax.jit(function).lower(*arrays).compile()
+    assert woken[-1] == 3
