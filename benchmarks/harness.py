@@ -17,6 +17,7 @@ import numpy as np
 from absl import app, flags, logging
 
 from benchmarks import machine
+from cubek_jax.tools import peaks
 
 # Each peer, with the package that it needs.
 _PEERS = {"xla": "jax", "torch": "torch", "onnx": "onnxruntime", "openvino": "openvino"}
@@ -183,7 +184,7 @@ def race(
     return times
 
 
-def _summary(case: Case, times: dict[str, list[float]], peak: machine.Peak) -> Row:
+def _summary(case: Case, times: dict[str, list[float]], peak: peaks.Peak) -> Row:
     quartiles = {name: np.percentile(samples, [25, 50, 75]) for name, samples in times.items()}
     ours = quartiles[OURS][1]
     ratios = {name: median / ours for name, (_, median, _) in quartiles.items() if name != OURS}
@@ -214,7 +215,7 @@ def _line(row: Row) -> str:
 def run(title: str, cases: Iterable[Callable[[], Case]]) -> list[Row]:
     """Builds, checks, times and prints one case at a time. A ratio above 1 means that ours is faster."""
     logging.set_verbosity(logging.WARNING)
-    peak, rows = machine.peak(), []
+    peak, rows = peaks.peak(), []
     print(f"{title}\n{machine.describe()}; {peak}\nmedian ±interquartile range; a ratio above 1 is a win")
     for i, build in enumerate(cases, 1):
         print(

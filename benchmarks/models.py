@@ -7,9 +7,6 @@ On the two JAX sides only convolution, pooling and matmul differ. PyTorch runs i
 
 import collections
 import functools
-import pathlib
-import re
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -28,7 +25,7 @@ BATCH = flags.DEFINE_integer("batch", 8, "Images per step.", lower_bound=2)
 SIZE = flags.DEFINE_integer("size", 224, "The images' side in pixels.", lower_bound=1)
 PROFILE = flags.DEFINE_bool("profile", False, "Print where the time of our step goes.")
 
-_CLASSES, _RATE, _PROFILED_STEPS = 1000, 0.01, 3
+_CLASSES, _RATE = 1000, 0.01
 # MobileNetV2's stages: expansion, channels, blocks and first stride.
 _STAGES = [
     (1, 16, 1, 1),
@@ -121,27 +118,11 @@ def _torch_step(
 
 
 def _profile(step: Callable[..., object], *args: object) -> None:
-    """Adds up the profiler's time for each op of the compiled step, by kernel or by kind of XLA op."""
-    compiled = jax.jit(step).lower(*args).compile()
-    lines = re.findall(
-        r"^\s*(?:ROOT )?%?([\w.-]+) = (.*)", str(compiled.as_text()).split("\nENTRY")[1], re.MULTILINE
-    )
-    kinds = {}
-    for name, line in lines:
-        kernel = re.search(r'kernel = "cubek_(\w+)_[0-9a-f]{16}"', line)
-        kinds[name] = (
-            f"kernel {kernel[1]}" if kernel else f"XLA {'reductions' if 'reduce' in line else 'elementwise'}"
-        )
-    jax.block_until_ready(compiled(*args))
+    """Adds up the time of the step's ops, by kernel or by kind of XLA op."""
     milliseconds: dict[str, float] = collections.defaultdict(float)
-    with tempfile.TemporaryDirectory() as folder:
-        with jax.profiler.trace(folder):
-            for _ in range(_PROFILED_STEPS):
-                jax.block_until_ready(compiled(*args))
-        (trace,) = pathlib.Path(folder).rglob("*.xplane.pb")
-        for plane in jax.profiler.ProfileData.from_file(str(trace)).planes:
-            for event in (event for line in plane.lines for event in line.events if event.name in kinds):
-                milliseconds[kinds[event.name]] += event.duration_ns / 1e6 / _PROFILED_STEPS
+    for timing in ck.profile(step, *args):
+        of_xla = f"XLA {'reductions' if 'reduce' in timing.op else 'elementwise'}"
+        milliseconds[f"kernel {timing.op}" if timing.nbytes else of_xla] += 1e3 * timing.seconds
     total = sum(milliseconds.values())
     print("\nshare of the ops' time; ops that XLA runs side by side overlap")
     for kind, spent in sorted(milliseconds.items(), key=lambda item: -item[1]):

@@ -2,7 +2,7 @@
 
 The names here are the public ones. Each folder imports only from those below it, and from `pallas_kernels`:
 
-tools/       `explain`, `autotune`, the trainer, and quantizing and saving a model's weights
+tools/       `explain`, `profile`, `autotune`, the trainer, and quantizing and saving a model's weights
 programs/    whole programs: `jit` and its fusion, `accelerate`, `attention`, and the drop-ins for lax
 ops/         the public functions, with their `custom_vjp`s
 primitives/  one JAX primitive for each pass, with its other rules; the choice of backend; the `xla` backend
@@ -20,6 +20,7 @@ from cubek_jax.programs.checkpoint import dots_saveable, dots_with_no_batch_dims
 from cubek_jax.programs.jit import jit
 from cubek_jax.tools.autotune import autotune
 from cubek_jax.tools.explain import explain
+from cubek_jax.tools.profile import profile
 from cubek_jax.tools.weights.saving import load, save
 from cubek_jax.tools.weights.trees import dequantize, quantize_tree
 from pallas_kernels.errors import SetupError
@@ -53,6 +54,7 @@ __all__ = [
     "matmul",
     "max_pool",
     "max_unpool",
+    "profile",
     "quantize",
     "quantize_tree",
     "save",

@@ -22,6 +22,7 @@ from jax import lax
 
 from benchmarks import machine
 from cubek_jax.programs import lax_rules
+from cubek_jax.tools import peaks
 from pallas_kernels import native
 from pallas_kernels.support import jaxprs
 
@@ -145,7 +146,7 @@ def main(_: Sequence[str]) -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
     device = native.settings().target.device
     gigahertz = (
-        max(machine.peak().flops for _ in range(5))
+        max(peaks.peak().flops for _ in range(5))
         / 1e9
         / (device.cores * device.multipliers * device.vector_bytes / 2)
     )

@@ -20,8 +20,9 @@ import numpy as np
 from absl import app, flags
 
 import cubek_jax as ck
-from benchmarks import machine, whole_models
+from benchmarks import whole_models
 from benchmarks.costs import records
+from cubek_jax.tools import peaks
 from pallas_kernels import native
 from pallas_kernels.cpu.call import Launcher
 from pallas_kernels.cpu.convolution.winograd import cost as winograd
@@ -164,7 +165,7 @@ def _measure() -> None:
             records.Record(core, known | {blueprint: drift * each for blueprint, each in times.items()})
         )
         print(f"{number + 1} of {len(problems)}", end="\r", flush=True)
-    records.Measurements(device, machine.peak().flops, found).write(path)
+    records.Measurements(device, peaks.peak().flops, found).write(path)
 
 
 def main(_: Sequence[str]) -> None:

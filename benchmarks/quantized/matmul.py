@@ -16,6 +16,7 @@ from absl import app, flags, logging
 
 import cubek_jax as ck
 from benchmarks import harness, machine
+from cubek_jax.tools import peaks
 
 ROWS = flags.DEFINE_list("rows", ["1", "2", "4", "256"], "The rows of each case.")
 SIDES = flags.DEFINE_list("sides", ["8192", "14336"], "The weights' inputs and outputs.")
@@ -49,7 +50,7 @@ def main(argv: Sequence[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"unexpected arguments {argv[1:]}")
     logging.set_verbosity(logging.WARNING)
-    peak, rng, sides = machine.peak(), np.random.default_rng(0), tuple(map(int, SIDES.value))
+    peak, rng, sides = peaks.peak(), np.random.default_rng(0), tuple(map(int, SIDES.value))
     print(f"{machine.describe()}; {peak}")
     for is_out_in, along in itertools.product([False, True], ["in", "out"]):
         w = jnp.asarray(rng.standard_normal(sides[:: -1 if is_out_in else 1], np.float32))

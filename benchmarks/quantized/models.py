@@ -18,6 +18,7 @@ from absl import app, flags, logging
 
 import cubek_jax as ck
 from benchmarks import harness, machine
+from cubek_jax.tools import peaks
 from examples import gpt2
 
 MODELS = flags.DEFINE_list("models", ["distilbert/distilgpt2", "openai-community/gpt2"], "Names on the hub.")
@@ -111,7 +112,7 @@ def main(argv: Sequence[str]) -> None:
     if argv[1:]:
         raise app.UsageError(f"unexpected arguments {argv[1:]}")
     logging.set_verbosity(logging.WARNING)
-    print(f"{machine.describe()}; {machine.peak()}")
+    print(f"{machine.describe()}; {peaks.peak()}")
     for name in MODELS.value:
         report(name)
 

@@ -19,6 +19,7 @@ from jax.typing import ArrayLike
 from cubek_jax.primitives import dispatch
 from cubek_jax.primitives.liberties import NONE, Liberties, witnessed
 from pallas_kernels.problems import Fused, Problem
+from pallas_kernels.support.compat import jits
 from pallas_kernels.support.jaxprs import Aval
 
 Result = TypeVar("Result")
@@ -73,15 +74,16 @@ def describe(op: str, problem: Problem, _: Constants, leaves: Sequence[jax.Array
 def compiling() -> Launch:
     """A `Launch` for a program that is about to be lowered. Like layers are traced once within it."""
 
-    shared = jax.jit(lambda op, problem, leaves: _run(op, problem, (), leaves), static_argnums=(0, 1))
+    # In line, each call has its own layer's name, and one that is to leave its loop can.
+    shared = jax.jit(
+        lambda op, problem, leaves: _run(op, problem, (), leaves), static_argnums=(0, 1), inline=jits.INLINE
+    )
 
     def launch(
         op: str, problem: Problem, constants: Constants, leaves: Sequence[jax.Array]
     ) -> list[jax.Array]:
         # JAX keeps static arguments in a cache of its own, and would never let go of the constants.
-        # And a kernel that is to leave its loop must be an equation of its own.
-        is_apart = constants or (isinstance(problem, Fused) and problem.steady)
-        return _run(op, problem, constants, leaves) if is_apart else shared(op, problem, leaves)
+        return _run(op, problem, constants, leaves) if constants else shared(op, problem, leaves)
 
     return launch
 

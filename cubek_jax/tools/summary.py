@@ -105,7 +105,7 @@ def _fusing(group: Sequence[Work]) -> str:
 def _section(
     titles: Sequence[str], rows: Sequence[Sequence[str]], groups: Sequence[Sequence[Work]], most: int
 ) -> list[str]:
-    """A table whose first column gives way if the lines would be too long."""
+    """A table of at `most` so many rows."""
     if len(rows) > most:
         rows = [*rows[: most - 1], [f"{len(rows) - most + 1} more kinds", *[""] * (len(titles) - 1)]]
         groups = [*groups[: most - 1], [work for group in groups[most - 1 :] for work in group]]
@@ -113,15 +113,15 @@ def _section(
     amounts += [
         f"{len(group):5} {_rounded(_flops(group)):>7} {_rounded(_nbytes(group)):>7}" for group in groups
     ]
-    cells = [titles, *rows]
+    return ["", *aligned([titles, *rows], amounts)]
+
+
+def aligned(cells: Sequence[Sequence[str]], amounts: Sequence[str]) -> list[str]:
+    """Rows of words, each before its amounts. The first column gives way if the lines would be too long."""
     widths = [min(max(map(len, column)), _COLUMNS // 2) for column in zip(*cells, strict=True)]
     widths[0] = min(widths[0], _COLUMNS - max(map(len, amounts)) - sum(widths[1:]) - 2 * len(widths))
     return [
-        "",
-        *(
-            "  ".join([*map(_fitted, row, widths), amount])
-            for row, amount in zip(cells, amounts, strict=True)
-        ),
+        "  ".join([*map(_fitted, row, widths), amount]) for row, amount in zip(cells, amounts, strict=True)
     ]
 
 

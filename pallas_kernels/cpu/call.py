@@ -159,10 +159,13 @@ class Call:
     flops: int = 0
     cycles: float | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in blocked_leaves((self.kernel.inputs, self.kernel.outputs)))
+
     def split(self, device: Cpu) -> tuple[Structure, list[Dynamic]]:
         """The kernel's structure and its sizes. The first size is the threads that are worth waking."""
-        nbytes = sum(array.nbytes for array in blocked_leaves((self.kernel.inputs, self.kernel.outputs)))
-        return Structure.of((Dynamic(device.workers(nbytes, self.flops, self.cycles)), self.kernel))
+        return Structure.of((Dynamic(device.workers(self.nbytes, self.flops, self.cycles)), self.kernel))
 
     def compiled(self, settings: native.Settings) -> native.Kernel:
         structure, sizes = self.split(settings.target.device)
@@ -222,16 +225,13 @@ class Launcher:
         # Machine code sees only addresses, and XLA would compute a small array again for each of its shapes.
         operands = [numbers, *(lax.reshape(array, (array.size,)) for array in arrays), *bases.values()]
         aliases = {1 + len(arrays) + i: kernel.results.index(name) for i, name in enumerate(bases)}
+        package = functools.partial(code.package, call.name)
         try:
-            if self.defers:
-                code.start()
-                results = ffi.call_later(
-                    functools.partial(code.package, call.name), [*types.values()], operands, aliases
-                )
-            else:
-                results = ffi.call(code.package(call.name), [*types.values()], operands, aliases)
+            code.start() if self.defers else package()
         except CompileError as error:
             raise SetupError(f"{call.name} cannot be compiled for the CPU: {error}") from None
+        work = ffi.Work(call.name, call.flops, call.nbytes)
+        results = ffi.call_later(package, work, [*types.values()], operands, aliases)
         return dict(zip(types, results, strict=True))
 
 

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import json
+import re
 import sys
 import threading
 import zlib
@@ -24,10 +25,12 @@ from pallas_kernels.errors import SetupError
 from pallas_kernels.native import targets
 from pallas_kernels.native.targets import Target
 from pallas_kernels.support import imports, jaxprs
+from pallas_kernels.support.compat import lowerings
 
 # Saved executables hold this name and the fields of `Package`. Other fields need another name.
 TARGET = "cubek_kernel"
 _HASH_DIGITS = 16
+_WORK = "cubek_work"
 
 _lock = threading.RLock()
 _kept: list[object] = []  # What native code points to.
@@ -75,41 +78,63 @@ def _shared_parts(target: Target) -> tuple[bytes, bytes]:
 Types = Sequence[jax.ShapeDtypeStruct]
 
 
-def call(
-    kernel: Package, outputs: Types, arrays: Sequence[ArrayLike], aliases: Mapping[int, int]
-) -> Sequence[jax.Array]:
-    """Calls a kernel. `aliases` gives, by number, the output of each array that it updates in place."""
+class Work(NamedTuple):
+    """What one call does. A compiled program's text has it, for profiles."""
+
+    name: str
+    flops: int
+    nbytes: int
+
+    @staticmethod
+    def within(instruction: str) -> "Work | None":
+        found = re.search(rf'{_WORK}="(\w+) (\d+) (\d+)"', instruction)
+        return Work(found[1], int(found[2]), int(found[3])) if found else None
+
+
+def call(kernel: Package, outputs: Types, arrays: Sequence[ArrayLike]) -> Sequence[jax.Array]:
     register()
-    return jax.ffi.ffi_call(TARGET, outputs, input_output_aliases=dict(aliases))(*arrays, **kernel._asdict())
+    return jax.ffi.ffi_call(TARGET, outputs)(*arrays, **kernel._asdict())
 
 
 _call_later = core.Primitive(jaxprs.KERNEL)
 _call_later.multiple_results = True
-_call_later.def_abstract_eval(lambda *_, kernel, outputs, aliases: outputs)
+_call_later.def_abstract_eval(lambda *_, outputs, **__: outputs)
 
 
 def call_later(
-    kernel: Callable[[], Package], outputs: Types, arrays: Sequence[ArrayLike], aliases: Mapping[int, int]
+    kernel: Callable[[], Package],
+    work: Work,
+    outputs: Types,
+    arrays: Sequence[ArrayLike],
+    aliases: Mapping[int, int],
 ) -> Sequence[jax.Array]:
-    """Like `call`, in a program that is about to be lowered. Only then is the package asked for."""
+    """Calls a kernel in a program that is yet to be lowered. Only then is the package asked for.
+
+    `aliases` gives, by number, the output of each array that it updates in place.
+    """
     avals = tuple(jax.core.ShapedArray(output.shape, output.dtype) for output in outputs)
-    return _call_later.bind(*arrays, kernel=kernel, outputs=avals, aliases=tuple(aliases.items()))
+    return _call_later.bind(*arrays, kernel=kernel, work=work, outputs=avals, aliases=tuple(aliases.items()))
 
 
 def _lower(
     lowering: mlir.LoweringRuleContext,
     *arrays: ir.Value,
     kernel: Callable[[], Package],
+    work: Work,
     outputs: object,
     aliases: Sequence[tuple[int, int]],
 ) -> Sequence[ir.Value | Sequence[ir.Value]]:
     register()
-    return jax.ffi.ffi_lowering(TARGET, operand_output_aliases=dict(aliases))(
-        lowering, *arrays, **kernel()._asdict()
-    )
+    described = ir.DictAttr.get({_WORK: ir.StringAttr.get(" ".join(map(str, work)))})
+    options = {
+        "operand_output_aliases": dict(aliases),
+        "extra_attributes": {"mhlo.frontend_attributes": described},
+    }
+    with lowerings.named_for_traces(lowering, work.name):
+        return jax.ffi.ffi_lowering(TARGET, **options)(lowering, *arrays, **kernel()._asdict())
 
 
-mlir.register_lowering(_call_later, _lower)
+mlir.register_lowering(_call_later, _lower, cacheable=False)  # A cached rule does not see its scopes.
 
 
 def register() -> None:

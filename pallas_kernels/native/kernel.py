@@ -81,7 +81,7 @@ class Kernel:
     def __call__(self, *arrays: jax.Array) -> Sequence[jax.Array]:
         if _types(arrays) != self.inputs:
             raise TypeError(f"the kernel {self.name} was compiled for {self.inputs}, not {_types(arrays)}")
-        return ffi.call(self._package, self.outputs, arrays, {})
+        return ffi.call(self._package, self.outputs, arrays)
 
     @functools.cached_property
     def _package(self) -> ffi.Package:

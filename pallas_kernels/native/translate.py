@@ -124,8 +124,8 @@ def _uses(jaxpr: core.Jaxpr) -> tuple[set[core.Var], ...]:
     return needed, *(own - needed for own in others)
 
 
-def _rule(*names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
+def _rule(*names: str) -> Callable[[SomeRule], SomeRule]:
+    def register(rule: SomeRule) -> SomeRule:
         _RULES.update(dict.fromkeys(names, rule))
         return rule
 

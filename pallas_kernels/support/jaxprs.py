@@ -19,7 +19,7 @@ Jaxpr = core.Jaxpr | core.ClosedJaxpr
 
 CHOICE = "cubek_or_lax"  # The primitive that runs its jaxpr where kernels take the work, else lax's op.
 ENCLOSED = "cubek_enclosed"  # The primitive of an op that is a program, and is fused on its own.
-KERNEL = "cubek_call"  # The primitive that calls a kernel of a fused program.
+KERNEL = "cubek_call"  # The primitive that calls a kernel.
 # The primitives that run one jaxpr, once, on their own operands.
 PLAIN_CALLS = frozenset({"jit", "closed_call", "eval_jaxpr", CHOICE})
 CUSTOM_DERIVATIVE_CALLS = frozenset({"custom_jvp_call", "custom_vjp_call"})

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import os
 import re
 
 import jax
@@ -57,7 +58,7 @@ def run(function, mesh, arrays, specs, tolerance=2e-5, unfused=(), more_arrays=0
     assert layers.errors(actual, expected).max() <= tolerance
     for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert x.dtype == y.dtype and x.sharding.is_equivalent_to(y.sharding, x.ndim)
-    assert set(plans.unfused) == set(unfused)
+    assert unfused is None or set(plans.unfused) == set(unfused)
     own, plain = ([size for sizes in sent(each).values() for size in sizes] for each in (ours, theirs))
     assert len(own) <= len(plain) + more_arrays and sum(own) <= sum(plain), (sent(ours), sent(theirs))
     assert set(sent(ours)) <= set(sent(theirs))
@@ -305,3 +306,69 @@ def test_the_devices_of_a_process_divide_its_cores(function, monkeypatch):
     arrays = put(mesh_of(), random((4096, 512), (512, 512)), [P(BOTH), P()])
     jax.jit(function).lower(*arrays).compile()
     assert woken[-1] == 3
+
+
+# Random programs under random shardings.
+
+STEPS = {
+    "product": lambda x, y, axis: jnp.moveaxis(jnp.tensordot(x, y[0], (axis, 0)), -1, axis) / 4,
+    "batched": lambda x, y, axis: (
+        jnp.einsum(["abc,adc->abd", "abc,dbc->adb", "abc,abd->cad"][axis], x, y) / 4
+    ),
+    "conv": lambda x, y, axis: lax.conv_general_dilated(
+        x, y[:, :1, :3], [1], "SAME", feature_group_count=SIDE
+    ),
+    "dense conv": lambda x, y, axis: lax.conv(x, y[..., :3] / 8, [1], "SAME"),
+    "pass": lambda x, y, axis: ck.matmul(x, y[axis] / 4, y[0, 0], epilogue=jnp.tanh),
+    "pool": lambda x, y, axis: lax.reduce_window(
+        x, -np.inf, lax.max, np.roll([3, 1, 1], axis), [1] * 3, "SAME"
+    ),
+    "gate": lambda x, y, axis: x * jax.nn.sigmoid(y),
+    "bias": lambda x, y, axis: jax.nn.gelu(x + y.mean(axis, keepdims=True), approximate=False),
+    "softmax": lambda x, y, axis: 8 * jax.nn.softmax(x, axis),
+    "norm": lambda x, y, axis: layers.two_pass(x, 1, y, axis),
+    "transpose": lambda x, y, axis: jnp.moveaxis(x, axis, 1) - y,
+    "reshape": lambda x, y, axis: jnp.tanh(x.reshape([(-1, SIDE), (SIDE, -1), (2, 4, -1)][axis])).reshape(
+        x.shape
+    ),
+    "halves": lambda x, y, axis: jnp.concatenate(jnp.split(x, 2, axis)[::-1], axis),
+    "stack": lambda x, y, axis: jnp.stack([x, y], axis).max(axis),
+    "shift": lambda x, y, axis: lax.pad(
+        jnp.flip(x, axis), 0.0, [(int(i == axis), -(i == axis), 0) for i in range(3)]
+    ),
+    "cumsum": lambda x, y, axis: jnp.cumsum(x, axis) / 4,
+    "lookup": lambda x, y, axis: jnp.take(x, jnp.argmax(y[0], 0), axis),
+    "pick": lambda x, y, axis: jnp.take_along_axis(x, jnp.argsort(y, axis), axis),
+    "update": lambda x, y, axis: lax.dynamic_update_index_in_dim(x, jnp.take(y, 1, axis), y.size % 5, axis),
+    "mask": lambda x, y, axis: jnp.where(lax.broadcasted_iota(np.int32, x.shape, axis) % 3 > 0, x, y),
+    "noise": lambda x, y, axis: x + jax.random.normal(jax.random.key(axis), x.shape),
+    "scan": lambda x, y, axis: lax.scan(lambda h, row: (h := jnp.tanh(h @ y[0] / 4 + row), h), x[0], x)[1],
+}
+SIDE = 16
+
+
+def random_spec(rng):
+    places, names = rng.integers(4, size=2), rng.permutation(BOTH).tolist()
+    return P(
+        *(
+            tuple(name for name, own in zip(names, places, strict=True) if own == axis) or None
+            for axis in range(3)
+        )
+    )
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CUBEK_SEEDS", "6"))))
+def test_a_random_program(seed):
+    def program(x, y):
+        for name, axis, spec in steps:
+            x = STEPS[name](x, y, axis)
+            x = x if spec is None else lax.with_sharding_constraint(x, spec)
+        return x
+
+    rng, mesh = np.random.default_rng([seed, 27]), mesh_of()
+    names = rng.choice(list(STEPS), 4).tolist()
+    steps = [(name, int(rng.integers(3)), random_spec(rng) if rng.random() < 0.2 else None) for name in names]
+    first = random_spec(rng)
+    specs = [first, [first, P(), random_spec(rng)][rng.integers(3)]]
+    print(steps, specs)
+    run(layers.training(program), mesh, random(*[(SIDE,) * 3] * 2), specs, tolerance=1e-4, unfused=None)

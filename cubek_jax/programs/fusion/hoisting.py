@@ -28,6 +28,7 @@ from cubek_jax.programs.fusion.graph import (
 )
 from cubek_jax.programs.loops import constants
 from cubek_jax.programs.loops.body import FEW_BYTES, nbytes
+from pallas_kernels.cpu.matmul.prepacking import PACKING
 from pallas_kernels.problems import Product
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
@@ -99,13 +100,14 @@ def _hoisted(loop: Equation, fuse: Fuse, *operands: jax.Array) -> list[jax.Array
 
 
 def _split(closed: Jaxpr, count: int) -> tuple[Callable[..., list[jax.Array]], constants.Turn]:
-    """The kernels that need only the first `count` arguments, and a body that takes their results too."""
+    """The kernels that pack the first `count` arguments, and a body that takes their results too."""
     jaxpr, captured = jaxprs.opened(closed)
     steady, moved = {*jaxpr.constvars, *jaxpr.invars[:count]}, list[Equation]()
     for equation in jaxpr.eqns:
         if steady.issuperset(variables(equation.invars)):
             steady.update(equation.outvars)
-            moved += [equation] * (equation.primitive.name == jaxprs.KERNEL)
+            is_kernel = equation.primitive.name == jaxprs.KERNEL
+            moved += [equation] * (is_kernel and equation.params["work"].name.endswith(PACKING))
     passed = [*jaxpr.invars[:count], *(result for equation in moved for result in equation.outvars)]
 
     def evaluate(

@@ -48,7 +48,8 @@ def rerun(
         results = list(turn(*constants, *carries, *slices))
         return results[:carried], results[carried:]
 
-    last, stacked = lax.scan(step, others[:carried], others[carried:], **jaxprs.scan_options(loop))
+    with traces.in_place_of(loop):
+        last, stacked = lax.scan(step, others[:carried], others[carried:], **jaxprs.scan_options(loop))
     return [*last, *stacked]
 
 

@@ -17,6 +17,9 @@ from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import meshes
 from pallas_kernels.support.jaxprs import Atom, Aval, Equation, Jaxpr
 
+# Elements. The devices meet for each array, which takes about 60 us, and as long as copying so many twice.
+_MOST_JOINED = 1 << 15
+
 
 class Shard(NamedTuple):
     """A device's part of an array, or its term of that part, still to be summed `across` some axes."""
@@ -37,17 +40,16 @@ class Values:
         self._arrays: dict[tuple[core.Var, Spec], jax.Array] = {}
 
     def keep(self, variable: core.Var, shard: Shard) -> None:
-        own = self._layouts.spec(variable)
-        if shard.across and shard.spec == own and variable in self._waiting:
+        if shard.across:
             self._terms[variable] = shard
         else:
-            self._arrays[variable, shard.spec] = shards.summed(shard.array, shard.across)
-            self._arrays[variable, own] = self._moved(self._arrays[variable, shard.spec], shard.spec, own)
+            own, self._arrays[variable, shard.spec] = self._layouts.spec(variable), shard.array
+            self._arrays[variable, own] = self._moved(shard.array, shard.spec, own)
 
     def across(self, atom: Atom, spec: Spec) -> Axes:
-        """The axes across which a value is still to be summed, if it can be read as terms in this spec."""
-        shard = self._terms.get(atom) if isinstance(atom, core.Var) else None
-        return shard.across if shard and shard.spec == spec else ()
+        """The axes across which a value is still to be summed, if it may be read as terms in this spec."""
+        shard = self._terms.get(atom) if isinstance(atom, core.Var) and atom in self._waiting else None
+        return shard.across if shard and shard.spec == spec == self._layouts.spec(atom) else ()
 
     def read(self, atom: Atom, spec: Spec, across: Axes = ()) -> jax.Array:
         """A value's shard in a spec, or an array whose sum `across` some axes is that."""
@@ -70,11 +72,25 @@ class Values:
         own = self._layouts.spec(variable)
         if variable in self._constants:
             self._arrays[variable, own] = meshes.on_host(self._constants.pop(variable))
-        elif (variable, own) not in self._arrays:
-            self._arrays[variable, own] = shards.summed(
-                self._terms[variable].array, self._terms[variable].across
-            )
+        elif variable in self._terms:
+            self._sum(variable)
         return self._arrays[variable, own], own
+
+    def _sum(self, variable: core.Var) -> None:
+        """Sums a value across the devices. If it is small, other small ones that cannot wait go with it."""
+
+        def kind(shard: Shard) -> object:
+            return (shard.across, shard.array.dtype) if shard.array.size <= _MOST_JOINED else id(shard)
+
+        own = self._terms[variable]
+        joined = {
+            other: shard
+            for other, shard in self._terms.items()
+            if kind(shard) == kind(own) and (other is variable or other not in self._waiting)
+        }
+        totals = shards.summed([shard.array for shard in joined.values()], own.across)
+        for other, total in zip(joined, totals, strict=True):
+            self.keep(other, Shard(total, self._terms.pop(other).spec))
 
     def _moved(self, array: jax.Array, given: Spec, wanted: Spec) -> jax.Array:
         return functools.reduce(self._layouts.devices.moved, shards.moves(given, wanted), array)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -107,10 +107,17 @@ class Devices:
         return lax.all_to_all(x, axes, target, source, tiled=True)
 
 
-def summed(x: jax.Array, axes: Axes) -> jax.Array:
-    """The sum of the devices' terms. Those of a half type are added in f32, and rounded once."""
-    wide = dtypes.accumulator(x.dtype) if dtypes.is_float(x.dtype) else x.dtype
-    return lax.convert_element_type(lax.psum(lax.convert_element_type(x, wide), axes), x.dtype) if axes else x
+def summed(terms: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
+    """The sums of the devices' terms of one dtype, by one collective. A half type is added in f32."""
+    dtype, sizes = terms[0].dtype, [x.size for x in terms]
+    wide = [
+        lax.convert_element_type(x, dtypes.accumulator(dtype)) if dtypes.is_float(dtype) else x for x in terms
+    ]
+    if len(terms) == 1:
+        totals = [lax.psum(wide[0], axes)]
+    else:
+        totals = list(lax.split(lax.psum(lax.concatenate([x.ravel() for x in wide], 0), axes), sizes))
+    return [total.reshape(x.shape).astype(dtype) for total, x in zip(totals, terms, strict=True)]
 
 
 def once(x: jax.Array, axes: Axes) -> jax.Array:

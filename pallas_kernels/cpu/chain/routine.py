@@ -90,7 +90,7 @@ class _Describer:
         grid = *(span.size for span in self.outer), self.split.size, layout.turns
         body, locate = Partial(kernel.kernel, blocking.schedule, layout), Partial(_locate, self.split.size)
         described = Kernel(body, locate, grid, inputs, outputs, blocking.lanes, self.scratch(), sequential=1)
-        return Call(name, described, cycles=blocking.work)
+        return Call(name, described, 2 * blocking.problem.products, blocking.work)
 
     def scratch(self) -> dict[str, Blocked]:
         return {

@@ -24,6 +24,8 @@ from pallas_kernels.language.indices import Refs
 from pallas_kernels.planning.device import NARROWEST_VECTOR
 from pallas_kernels.problems import Operands, Results
 
+PACKING = "_packing"  # It ends the name of each such kernel.
+
 
 def name(operand: str) -> str:
     """The name of an operand's packed stages, which the main loop takes in its place."""
@@ -65,7 +67,7 @@ def _call(op: str, tiling: Tiling, stage: Stage) -> Call:
         outputs={name(operand.name): blocked(scheduler, operand)},
         lanes=max(tiling.lanes, NARROWEST_VECTOR),
     )
-    return Call(f"{op}_packing", kernel)
+    return Call(op + PACKING, kernel)
 
 
 def _kernel(

@@ -179,4 +179,4 @@ def launch(problem: Recurrence, plan: Plan, operands: Operands[jax.Array], launc
         blocking.lanes,
         {name: Blocked.whole(array.shape, array.dtype) for name, array in blocking.scratch.items()},
     )
-    return launcher(Call(plan.op, described, cycles=blocking.work), operands)
+    return launcher(Call(plan.op, described, 2 * problem.products, blocking.work), operands)

@@ -13,12 +13,12 @@ from pallas_kernels.support.compat.private import (
 Function = Callable[..., object]
 
 # For `jit(inline=...)`: while tracing. From 0.12, True means while lowering.
-_INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+INLINE: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
 
 
 def is_inlined(parameters: Mapping[str, object]) -> bool:
     """Whether these are the parameters of a `jit` that stands for one operation, such as `jnp.matmul`."""
-    return parameters.get("inline") in (True, _INLINE)
+    return parameters.get("inline") in (True, INLINE)
 
 
 def is_jitted(function: object) -> bool:

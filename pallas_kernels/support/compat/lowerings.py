@@ -1,6 +1,9 @@
 """What a lowering rule can know of its program: the platforms, and the devices."""
 
+import re
 from typing import cast
+
+from jaxlib.mlir import ir
 
 from pallas_kernels.support.compat.private import (
     mlir,
@@ -11,6 +14,15 @@ from pallas_kernels.support.jaxprs import Aval
 
 def operand_types(lowering: mlir.LoweringRuleContext) -> list[Aval]:
     return cast(list[Aval], list(lowering.avals_in))
+
+
+def named_for_traces(lowering: mlir.LoweringRuleContext, name: str) -> ir.Location:
+    """A location for new ops. XLA names an instruction, and so its events, by the last part of that alone."""
+    scopes = (entry.name for entry in lowering.name_stack.stack if type(entry).__name__ == "Scope")
+    label = "-".join(
+        re.findall(r"[\w.]+", "/".join([*(x for x in scopes if not x.startswith("jit(")), name]))
+    )
+    return ir.Location.name(f"{lowering.name_stack}/{label}".lstrip("/"), childLoc=ir.Location.current)
 
 
 def is_for_export(lowering: mlir.LoweringRuleContext) -> bool:
