@@ -7,7 +7,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 import jax
 import numpy as np
@@ -67,6 +67,7 @@ class Unwritten(NamedTuple):
 
 
 Rule = Callable[..., Value | Unwritten | list[Value]]  # (context, equation, *operands)
+SomeRule = TypeVar("SomeRule", bound=Rule)
 _RULES: dict[str, Rule] = {}
 _subroutines: weakref.WeakKeyDictionary[Jaxpr, dict[Hashable, subroutines.Subroutine]]
 _subroutines = weakref.WeakKeyDictionary()

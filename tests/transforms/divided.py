@@ -48,14 +48,14 @@ def sent(compiled):
     return found
 
 
-def run(function, mesh, arrays, specs, tolerance=2e-5, unfused=(), more_arrays=0, **options):
+def run(function, mesh, arrays, specs, tolerance=2e-5, unfused=(), more_arrays=0, exact=None, **options):
     """Checks values, shardings and collectives against `jax.jit`'s. Gives the plans and what ours sends."""
     arrays = put(mesh, arrays, specs)
     with jax.set_mesh(mesh), native.configure(checked=True):
         ours, theirs = (jit(function, **options).lower(*arrays).compile() for jit in (ck.jit, jax.jit))
         plans = ck.explain(ck.jit(function, **options), *arrays)
     actual, expected = ours(*arrays), theirs(*arrays)
-    assert layers.errors(actual, expected).max() <= tolerance
+    assert layers.errors(actual, exact or expected).max() <= tolerance
     for x, y in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         assert x.dtype == y.dtype and x.sharding.is_equivalent_to(y.sharding, x.ndim)
     assert unfused is None or set(plans.unfused) == set(unfused)
@@ -308,7 +308,7 @@ def test_the_devices_of_a_process_divide_its_cores(function, monkeypatch):
     assert woken[-1] == 3
 
 
-# Random programs under random shardings.
+# Random programs. Their values are checked on one device, since XLA gets some sharded windows wrong.
 
 STEPS = {
     "product": lambda x, y, axis: jnp.moveaxis(jnp.tensordot(x, y[0], (axis, 0)), -1, axis) / 4,
@@ -344,7 +344,7 @@ STEPS = {
     "noise": lambda x, y, axis: x + jax.random.normal(jax.random.key(axis), x.shape),
     "scan": lambda x, y, axis: lax.scan(lambda h, row: (h := jnp.tanh(h @ y[0] / 4 + row), h), x[0], x)[1],
 }
-SIDE = 16
+SIDE, SEEDS = 16, int(os.environ.get("CUBEK_SEEDS", "3"))
 
 
 def random_spec(rng):
@@ -357,18 +357,32 @@ def random_spec(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CUBEK_SEEDS", "6"))))
-def test_a_random_program(seed):
-    def program(x, y):
-        for name, axis, spec in steps:
-            x = STEPS[name](x, y, axis)
-            x = x if spec is None else lax.with_sharding_constraint(x, spec)
-        return x
+def composed(steps, x, y, constrains=True):
+    for name, axis, spec in steps:
+        x = STEPS[name](x, y, axis)
+        x = lax.with_sharding_constraint(x, spec) if constrains and spec is not None else x
+    return x
 
-    rng, mesh = np.random.default_rng([seed, 27]), mesh_of()
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_random_program_on_a_sharded_batch_sends_no_more_than_jax(seed):
+    rng = np.random.default_rng([seed, 1])
+    names = rng.choice([name for name in STEPS if name not in ("conv", "scan")], 4).tolist()
+    steps, spec = [(name, 2, None) for name in names], P(["data", BOTH][seed % 2])
+    program = layers.training(functools.partial(composed, steps))
+    arrays = random(*[(SIDE,) * 3] * 2)
+    run(
+        program, mesh_of(), arrays, [spec, P()], tolerance=1e-4, unfused=None, exact=jax.jit(program)(*arrays)
+    )
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_a_random_program_is_right_under_any_shardings(seed):
+    rng, arrays = np.random.default_rng([seed, 2]), random(*[(SIDE,) * 3] * 2)
     names = rng.choice(list(STEPS), 4).tolist()
     steps = [(name, int(rng.integers(3)), random_spec(rng) if rng.random() < 0.2 else None) for name in names]
-    first = random_spec(rng)
-    specs = [first, [first, P(), random_spec(rng)][rng.integers(3)]]
-    print(steps, specs)
-    run(layers.training(program), mesh, random(*[(SIDE,) * 3] * 2), specs, tolerance=1e-4, unfused=None)
+    expected = jax.jit(layers.training(functools.partial(composed, steps, constrains=False)))(*arrays)
+    with jax.set_mesh(mesh := mesh_of()):
+        sharded = put(mesh, arrays, [random_spec(rng), random_spec(rng)])
+        actual = layers.fused(layers.training(functools.partial(composed, steps)), *sharded)
+    assert layers.errors(actual, expected).max() < 1e-4

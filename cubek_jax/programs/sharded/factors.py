@@ -20,7 +20,7 @@ from cubek_jax.primitives import quantized
 from cubek_jax.primitives.base import Bound
 from cubek_jax.primitives.liberties import witness
 from cubek_jax.programs.sharded import shards
-from cubek_jax.programs.sharded.shards import Axes, Devices
+from cubek_jax.programs.sharded.shards import Axes, Devices, Spec
 from pallas_kernels.problems import Quantized
 from pallas_kernels.problems.formula import PRIMITIVES
 from pallas_kernels.problems.strided import Shape
@@ -50,34 +50,29 @@ class Factors(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-    """An equation, with the mesh axes that cut each name."""
+    """An equation, with the specs of the shards that it takes and gives, and the mesh axes of each name."""
 
     equation: Equation
     factors: Factors
-    axes: Mapping[Hashable, Axes]
     devices: Devices
+    operands: Sequence[Spec]
+    results: Sequence[Spec]
+    axes: Mapping[Hashable, Axes]
 
-    def spec(self, names: Names) -> shards.Spec:
-        return tuple(self.axes.get(name, ()) for name in names)
+    @staticmethod
+    def along(equation: Equation, factors: Factors, devices: Devices, axes: Mapping[Hashable, Axes]) -> "Cut":
+        operands, results = (
+            [tuple(axes.get(name, ()) for name in names) for names in side] for side in factors[:2]
+        )
+        return Cut(equation, factors, devices, operands, results, axes)
 
     def count(self, name: Hashable) -> int:
         return self.devices.count(self.axes.get(name, ()))
 
-    def shard_shape(self, shape: Sequence[int], names: Names) -> Shape:
-        return self.devices.shard_shape(tuple(shape), self.spec(names))
-
-    @property
-    def operands(self) -> list[shards.Spec]:
-        return list(map(self.spec, self.factors.operands))
-
-    @property
-    def results(self) -> list[shards.Spec]:
-        return list(map(self.spec, self.factors.results))
-
     @property
     def shape(self) -> Shape:
         """Of a shard of the first result."""
-        return self.shard_shape(jaxprs.aval(self.equation.outvars[0]).shape, self.factors.results[0])
+        return self.devices.shard_shape(jaxprs.aval(self.equation.outvars[0]).shape, self.results[0])
 
     @property
     def reduced(self) -> Axes:
@@ -248,7 +243,7 @@ def _slice(equation: Equation, *shapes: Shape) -> Factors:
 
     def run(cut: Cut, *operands: jax.Array) -> list[jax.Array]:
         return cut.bind(
-            *operands, **{parameter: cut.shard_shape(equation.params[parameter], cut.factors.results[0])}
+            *operands, **{parameter: cut.devices.shard_shape(equation.params[parameter], cut.results[0])}
         )
 
     return _along(equation, _alike(shapes), shapes, run)

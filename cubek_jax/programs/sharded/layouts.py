@@ -140,14 +140,16 @@ class Layouts:
         elif not is_manual and (jaxprs.has_effects(equation) or traces.runs_user_code(equation)):
             raise Unfit(f"{name} runs once for all the devices")
         else:
-            cut = self.cut(equation)
-            operands, results = cut.operands, cut.results
-            axes = (
-                pair
-                for own in zip(given, cut.factors.operands, strict=True)
-                for pair in zip(*own, strict=True)
-            )
-            if any(sharding and factor is None for sharding, factor in axes):
+            operands, results = (cut := self.cut(equation)).operands, cut.results
+            gathered = {name for pair in zip(given, operands, strict=True) for name in shards.gathered(*pair)}
+            uncut = {
+                name
+                for spec, names in zip(given, cut.factors.operands, strict=True)
+                for axes, factor in zip(spec, names, strict=True)
+                for name in axes * (factor is None)
+            }
+            sliced = {name for pair in zip(results, wanted, strict=True) for name in shards.sliced(*pair)}
+            if gathered & (uncut | sliced):
                 raise Unfit(f"{name} works across an axis that is sharded")
         changes += zip([*given, *results], [*operands, *wanted], strict=True)
         if not all(itertools.starmap(shards.is_direct, changes)):
@@ -158,8 +160,8 @@ class Layouts:
     def cut(self, equation: Equation) -> Cut:
         """Of the cuts that its arrays suggest, that with the fewest collectives, and then bytes."""
         if id(equation) not in self._cuts:
-            atoms = [*equation.invars, *equation.outvars]
-            cuts = self._candidates(equation, list(map(self.spec, atoms)))
+            specs = list(map(self.spec, [*equation.invars, *equation.outvars]))
+            cuts = self._reshaping(equation, specs) or self._candidates(equation, specs)
             self._cuts[id(equation)] = min(cuts, key=self._cost) if len(cuts) > 1 else cuts[0]
         return self._cuts[id(equation)]
 
@@ -169,6 +171,19 @@ class Layouts:
             equation, [*(shards.whole(len(x)) for x in jaxprs.shapes(equation.invars)), spec]
         )
         return max(cuts, key=lambda cut: self.devices.count(*cut.axes.values()))
+
+    def _reshaping(self, equation: Equation, specs: Sequence[Spec]) -> list[Cut]:
+        """A reshape that leaves each element on its device, even if it merges or splits the sharded axes."""
+        if (
+            equation.primitive.name != "reshape"
+            or equation.params["dimensions"]
+            or not jaxprs.is_understood(equation)
+        ):
+            return []
+        before, after = map(self.devices.places, jaxprs.shapes([*equation.invars, *equation.outvars]), specs)
+        return [Cut(equation, factors_of(equation), self.devices, specs[:1], specs[1:], {})] * (
+            before == after
+        )
 
     def _candidates(self, equation: Equation, specs: Sequence[Spec]) -> list[Cut]:
         factors, shapes = factors_of(equation), jaxprs.shapes([*equation.invars, *equation.outvars])
@@ -183,11 +198,11 @@ class Layouts:
             for name, own in wishes.items()
         ]
         return [
-            Cut(
+            Cut.along(
                 equation,
                 factors,
-                {name: axes for name, axes in zip(wishes, chosen, strict=True) if axes},
                 self.devices,
+                {name: axes for name, axes in zip(wishes, chosen, strict=True) if axes},
             )
             for chosen in itertools.product(*([*own, ()] for own in options))
             if sum(map(len, chosen)) == len({name for axes in chosen for name in axes})
@@ -195,14 +210,12 @@ class Layouts:
 
     def _cost(self, cut: Cut) -> tuple[int, int, int]:
         equation, sent = cut.equation, list[int]()
-        for atom, names in zip(equation.invars, cut.factors.operands, strict=True):
-            sent += _nbytes(
-                atom, self.devices.sent(jaxprs.aval(atom).shape, self.spec(atom), cut.spec(names))
-            )
-        for atom, names in zip(equation.outvars, cut.factors.results, strict=True):
+        for atom, spec in zip(equation.invars, cut.operands, strict=True):
+            sent += _nbytes(atom, self.devices.sent(jaxprs.aval(atom).shape, self.spec(atom), spec))
+        for atom, spec in zip(equation.outvars, cut.results, strict=True):
             shape = jaxprs.aval(atom).shape
-            sent += _nbytes(atom, [math.prod(cut.shard_shape(shape, names))] * bool(cut.reduced))
-            sent += _nbytes(atom, self.devices.sent(shape, cut.spec(names), self.spec(atom)))
+            sent += _nbytes(atom, [math.prod(self.devices.shard_shape(shape, spec))] * bool(cut.reduced))
+            sent += _nbytes(atom, self.devices.sent(shape, spec, self.spec(atom)))
         return len(sent), sum(sent), -self.devices.count(*cut.axes.values())
 
     # Equations with bodies.

@@ -160,7 +160,7 @@ class Device:
         cut = self.layouts.cut(equation)
         wanted, linear = list(zip(equation.invars, cut.operands, strict=True)), sums.linear_operands(equation)
         across = _joined([values.across(*wanted[i]) for i in linear])
-        if not set(across).isdisjoint(_joined(list(cut.axes.values()))):
+        if not set(across).isdisjoint(_joined([axes for spec in cut.operands for axes in spec])):
             across = ()
         results = cut.run(*(values.read(*pair, across * (i in linear)) for i, pair in enumerate(wanted)))
         across = _joined([across, cut.reduced * cut.factors.gives_terms])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -61,10 +61,17 @@ def moves(given: Spec, wanted: Spec) -> list[Move]:
     return found
 
 
+def gathered(given: Spec, wanted: Spec) -> set[str]:
+    return {name for move in moves(given, wanted) if move.target is None for name in move.axes}
+
+
+def sliced(given: Spec, wanted: Spec) -> set[str]:
+    return {name for move in moves(given, wanted) if move.source is None for name in move.axes}
+
+
 def is_direct(given: Spec, wanted: Spec) -> bool:
     """Whether the moves send nothing that is then thrown away. If they do, XLA would send less."""
-    gathered = {name for move in moves(given, wanted) if move.target is None for name in move.axes}
-    return gathered.isdisjoint(name for axes in wanted for name in axes)
+    return gathered(given, wanted).isdisjoint(name for axes in wanted for name in axes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,10 +86,18 @@ class Devices:
     def shard_shape(self, shape: Shape, spec: Spec) -> Shape:
         return tuple(size // self.count(axes) for size, axes in zip(shape, spec, strict=True))
 
-    def spec_of(self, partitions: PartitionSpec, rank: int) -> Spec:
+    def spec_of(self, partitions: Iterable[str | Axes | None], rank: int) -> Spec:
         groups = [(each,) if isinstance(each, str) else each or () for each in partitions]
         spec = tuple(tuple(name for name in axes if self.sizes[name] > 1) for axes in groups)
         return spec + whole(rank - len(spec))
+
+    def places(self, shape: Shape, spec: Spec) -> dict[str, int]:
+        """For each mesh axis, the parts that the flat array is cut into before that axis cuts each again."""
+        return {
+            name: math.prod(shape[:axis]) * self.count(axes[:i])
+            for axis, axes in enumerate(spec)
+            for i, name in enumerate(axes)
+        }
 
     def sent(self, shape: Shape, given: Spec, wanted: Spec) -> list[int]:
         """The elements that a device ends up with in each collective between two specs."""

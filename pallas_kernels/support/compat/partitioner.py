@@ -15,7 +15,7 @@ from pallas_kernels.support.jaxprs import Jaxpr
 
 Mesh = jax.sharding.Mesh | AbstractMesh
 Dimensions = list[tuple[str, ...]]  # The mesh axes that shard each axis of an array.
-_NUMBER = "cubek.number"
+_NUMBER = "cubek.number_"
 # Shardy has no rules for CHLO's ops, which XLA too expands first.
 _PIPELINE = "builtin.module(func.func(chlo-legalize-to-stablehlo),sdy-propagation-pipeline)"
 
@@ -64,9 +64,11 @@ def is_sharded_on_cpu(jaxpr: Jaxpr, boundary: Boundary) -> bool:
 
 
 def _lower_tag(_: mlir.LoweringRuleContext, x: ir.Value, *, number: int) -> list[ir.Value]:
-    copy = stablehlo.ConvertOp(x.type, x)
-    copy.attributes[_NUMBER] = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), number)
-    return [copy.result]
+    """Notes the number on the op that gave `x`, if that will last. A further op can sway Shardy's choices."""
+    if not (isinstance(x, ir.OpResult) and x.owner.operation.name.startswith("stablehlo.")):
+        x = stablehlo.ConvertOp(x.type, x).result
+    x.owner.attributes[f"{_NUMBER}{number}"] = ir.IntegerAttr.get(ir.IndexType.get(), x.result_number)
+    return [x]
 
 
 # An identity whose sharding `propagated` gives under its number.
@@ -91,9 +93,11 @@ def propagated(
 
     def read(operation: ir.Operation) -> ir.WalkResult:
         attributes = operation.attributes
-        if _NUMBER in attributes and "sdy.sharding" in attributes:
-            (sharding,) = sdy.TensorShardingPerValueAttr(attributes["sdy.sharding"]).shardings
-            found[ir.IntegerAttr(attributes[_NUMBER]).value] = _dimensions(sdy.TensorShardingAttr(sharding))
+        for name in attributes if "sdy.sharding" in attributes else ():
+            if name.startswith(_NUMBER):
+                shardings = sdy.TensorShardingPerValueAttr(attributes["sdy.sharding"]).shardings
+                sharding = sdy.TensorShardingAttr(shardings[ir.IntegerAttr(attributes[name]).value])
+                found[int(name.removeprefix(_NUMBER))] = _dimensions(sharding)
         return ir.WalkResult.ADVANCE
 
     with module.context:
