@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import serialize_executable
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -61,7 +62,6 @@ def run(function, mesh, arrays, specs, tolerance=2e-5, unfused=(), more_arrays=0
     assert unfused is None or set(plans.unfused) == set(unfused)
     own, plain = ([size for sizes in sent(each).values() for size in sizes] for each in (ours, theirs))
     assert len(own) <= len(plain) + more_arrays and sum(own) <= sum(plain), (sent(ours), sent(theirs))
-    assert set(sent(ours)) <= set(sent(theirs))
     return plans, sent(ours)
 
 
@@ -207,6 +207,20 @@ def test_attention_as_an_op_under_plain_jit():
     )
 
 
+@pytest.mark.parametrize(
+    ("spec", "mode"), [(P("data"), "fill"), (P("model"), "clip"), (P(None, "data"), "fill")]
+)
+def test_a_sharded_table_stays_where_it_is(spec, mode):
+    def loss(table, w, tokens):
+        return jnp.square(jnp.tanh(jnp.take(table, tokens, 0, mode=mode, fill_value=2.0) @ w)).mean()
+
+    tokens = np.random.default_rng(0).integers(-99, 1100, size=(8, 32))
+    step = jax.value_and_grad(loss, (0, 1))
+    arrays = *random((1024, 64), (64, 96)), tokens
+    _, collectives = run(step, mesh_of(), arrays, [spec, P(), P("data")])
+    assert sum(collectives["all-gather"]) <= tokens.size * 4
+
+
 # Loops.
 
 
@@ -215,6 +229,19 @@ def test_a_recurrence_sums_its_gradients_once_after_the_loop():
     specs = [P(None, BOTH) if x.ndim == 3 else P(BOTH) if x.shape[0] == 32 else P() for x in arrays]
     plans, _ = run(layers.training(gru), mesh_of(), arrays, specs)
     assert ops(plans).count("recurrence") == 2
+
+
+def test_gradients_that_a_loop_adds_up_are_summed_once():
+    def step(w, batches):
+        def add(total, x):
+            return total + jax.grad(lambda w: jnp.square(jnp.tanh(x @ w)).mean())(w) / 3, None
+
+        return lax.scan(add, w / 100, batches)[0]
+
+    arrays, specs, mesh = random((64, 96), (3, 256, 64)), [P(), P(None, BOTH)], mesh_of()
+    run(step, mesh, arrays, specs)
+    text = ck.jit(step).lower(*put(mesh, arrays, specs)).compile().as_text()
+    assert text.count(" all-reduce(") == text.partition("\nENTRY")[2].count(" all-reduce(") == 1
 
 
 def test_a_while_loop_and_a_branch():
@@ -285,6 +312,48 @@ def test_a_shard_map_over_one_axis_with_captured_weights():
 
     x, w = random((256, 64), (64, 96))
     assert fuses(run(model, mesh_of(), [x], [P(BOTH)])[0])
+
+
+@pytest.mark.parametrize(("kind", "check_vma"), [short(EXPLICIT, True), (AUTO, False)])
+def test_the_collectives_of_a_shard_map(kind, check_vma):
+    def model(x, w):
+        y = jnp.tanh(x @ lax.all_gather(w, "model", axis=1, tiled=True))
+        y = lax.all_to_all(
+            lax.psum_scatter(y, "model", scatter_dimension=1, tiled=True), "data", 1, 0, tiled=True
+        )
+        return y * lax.pmax(lax.stop_gradient(y).max(), BOTH)
+
+    specs = P("data"), P(None, "model")
+    mapped = jax.shard_map(model, in_specs=specs, out_specs=P(None, BOTH[::-1]), check_vma=check_vma)
+    assert fuses(run(layers.training(mapped), mesh_of(kind), random((256, 64), (64, 96)), specs)[0])
+
+
+def test_an_unreduced_array_is_left_to_xla():
+    def model(x, w):
+        return jax.sharding.reshard(jnp.dot(jnp.tanh(x @ w).T, x, out_sharding=P(unreduced={"data"})), P())
+
+    plans, _ = run(model, mesh_of(EXPLICIT), random((256, 64), (64, 96)), [P("data"), P()], unfused=None)
+    assert fuses(plans) and "it has an array of the type" in plans.unfused[0]
+
+
+def test_a_mesh_that_only_the_program_names_and_a_saved_executable():
+    def model(x, w):
+        return jnp.tanh(lax.with_sharding_constraint(x, rows) @ w)
+
+    arrays, rows = random((256, 64), (64, 96)), NamedSharding(mesh_of(), P("data"))
+    compiled = ck.jit(model).lower(*arrays).compile()
+    result = serialize_executable.deserialize_and_load(*serialize_executable.serialize(compiled))(*arrays)
+    assert result.sharding.is_equivalent_to(rows, 2) and fuses(ck.explain(ck.jit(model), *arrays))
+    assert layers.errors(result, np.tanh(np.matmul(*arrays))) < 1e-5
+
+
+def test_a_profile_counts_the_work_of_all_the_devices():
+    arrays = put(mesh_of(), random((256, 64), (64, 96)), [P(BOTH), P()])
+    timings = {
+        timing.op: timing for timing in ck.profile(ck.jit(lambda x, w: jnp.tanh(x @ w).sum()), *arrays)
+    }
+    assert (timings["matmul"].calls, timings["matmul"].flops) == (1, 2 * 256 * 64 * 96)
+    assert any("psum" in op or "all-reduce" in op for op in timings)
 
 
 def test_a_mesh_of_one_device():

@@ -1,5 +1,6 @@
 """What needs several devices or several processes. JAX fixes both when it starts, so each is a subprocess."""
 
+import re
 import socket
 
 import pytest
@@ -40,3 +41,16 @@ def test_two_processes():
     finally:
         for process in processes:
             process.kill()
+
+
+def test_the_example_on_two_processes_has_the_losses_of_one(tmp_path):
+    """The two start from one empty kernel cache, and so write the same entries at once."""
+
+    def losses(processes):
+        flags = f"--processes={processes}", "--steps=8"
+        printed = output(python("examples/distributed.py", *flags, CUBEK_CACHE_DIR=str(tmp_path)))
+        return list(map(float, re.findall(r"loss (\S+)", printed)))
+
+    two, one = losses(2), losses(1)
+    assert len(one) == 8 and one[-1] < 0.75 * one[0]
+    assert two == pytest.approx(one, rel=1e-4)

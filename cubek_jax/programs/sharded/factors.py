@@ -9,10 +9,11 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.extend.random
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
@@ -337,49 +338,93 @@ def _pass(equation: Equation, *_: Shape) -> Factors:
     return Factors(cuts.operands, cuts.results, run, cuts.pieces, gives_terms=False)
 
 
-# Lookups. The axes that are looked along are not cut.
+# Lookups. If a table's rows are sharded, each device takes the indices that fall among its own.
+
+_ROWS, _DROPS = "rows", lax.GatherScatterMode.FILL_OR_DROP
 
 
 def _lookup(
-    shapes: Sequence[Shape], numbers: Any, window: Sequence[int], dropped: Sequence[int]
-) -> tuple[Names, Names, Names]:
-    """The names of a table, its indices and its rows. The rows' `window` has the axes not `dropped`."""
+    shapes: Sequence[Shape],
+    window: Sequence[int],
+    dropped: Sequence[int],
+    indexed: Sequence[int],
+    *batching: Sequence[int],
+) -> list[Names]:
+    """The names of a table, its indices and its rows. The other arguments are the dimension numbers."""
     table, indices, rows, *_ = shapes
-    batching = dict(zip(numbers.operand_batching_dims, numbers[-1], strict=True))
-    windows = dict(zip(window, (i for i in range(len(table)) if i not in (*dropped, *batching)), strict=True))
-    taken = {
+    named: dict[int, Hashable] = dict(zip(*batching, strict=True))
+    windows = dict(zip(window, (i for i in range(len(table)) if i not in (*dropped, *named)), strict=True))
+    named |= {
         own: ("window", own)
         for axis, own in windows.items()
-        if rows[axis] == table[own] and own not in numbers[2]
+        if rows[axis] == table[own] and own not in indexed
     }
+    named |= {indexed[0]: _ROWS} if len(indexed) == 1 and indexed[0] in dropped else {}
     positions = iter(range(len(indices)))
-    return (
-        [batching.get(axis, taken.get(axis)) for axis in range(len(table))],
+    return [
+        list(map(named.get, range(len(table)))),
         [*range(len(indices) - 1), None],
-        [taken.get(windows[axis]) if axis in windows else next(positions) for axis in range(len(rows))],
-    )
+        [named.get(windows[axis]) if axis in windows else next(positions) for axis in range(len(rows))],
+    ]
+
+
+def _among_own_rows(cut: Cut, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The indices into this device's rows, and which of them lie outside the whole table."""
+    rows = jaxprs.aval(cut.equation.invars[0]).shape[list(cut.factors.operands[0]).index(_ROWS)]
+    inside = jnp.clip(indices, 0, min(rows - 1, jnp.iinfo(indices.dtype).max))
+    is_outside = (inside != indices) & (cut.equation.params["mode"] == _DROPS)
+    own = inside.astype(np.int32) - lax.axis_index(cut.axes[_ROWS]) * np.int32(rows // cut.count(_ROWS))
+    return jnp.where(is_outside, -1, own), is_outside
 
 
 @_rule("gather")
 def _gather(equation: Equation, *shapes: Shape) -> Factors:
-    numbers = equation.params["dimension_numbers"]
-    table, indices, rows = _lookup(shapes, numbers, numbers.offset_dims, numbers.collapsed_slice_dims)
+    numbers, dtype = equation.params["dimension_numbers"], jaxprs.aval(equation.outvars[0]).dtype
+    table, indices, rows = _lookup(shapes, *numbers)
 
     def run(cut: Cut, x: jax.Array, indices: jax.Array) -> list[jax.Array]:
-        return cut.bind(x, indices, slice_sizes=tuple(map(min, equation.params["slice_sizes"], x.shape)))
+        sizes = tuple(map(min, equation.params["slice_sizes"], x.shape))
+        if _ROWS not in cut.axes:
+            return cut.bind(x, indices, slice_sizes=sizes)
+        own, is_outside = _among_own_rows(cut, indices)
+        (found,) = cut.bind(
+            x,
+            own,
+            slice_sizes=sizes,
+            mode=_DROPS,
+            fill_value=0,
+            unique_indices=False,
+            indices_are_sorted=False,
+        )
+        if equation.params["mode"] != _DROPS:
+            return [found]
+        is_outside = jnp.expand_dims(is_outside[..., 0], numbers.offset_dims)
+        return [
+            jnp.where(
+                is_outside,
+                shards.once(np.array(equation.params["fill_value"], dtype), cut.axes[_ROWS]),
+                found,
+            )
+        ]
 
-    return Factors([table, indices], [rows], run)
+    return Factors([table, indices], [rows], run, {} if jnp.issubdtype(dtype, np.number) else {_ROWS: 1})
 
 
 @_rule("scatter", "scatter-add", "scatter_add")
 def _scatter(equation: Equation, *shapes: Shape) -> Factors:
-    numbers = equation.params["dimension_numbers"]
-    table, *others = _lookup(shapes, numbers, numbers.update_window_dims, numbers.inserted_window_dims)
-    if equation.primitive.name == "scatter":  # Only additions from several devices can be merged.
+    table, *others = _lookup(shapes, *equation.params["dimension_numbers"])
+    is_sum = equation.primitive.name != "scatter" and jaxprs.aval(equation.outvars[0]).dtype != np.bool_
+    if not is_sum:  # Only additions from several devices can be merged.
         others = [[name if name in table else None for name in names] for names in others]
-    return Factors(
-        [table, *others], [table], lambda cut, x, *rest: cut.bind(shards.once(x, cut.reduced), *rest)
-    )
+
+    def run(cut: Cut, x: jax.Array, indices: jax.Array, updates: jax.Array) -> list[jax.Array]:
+        x = shards.once(x, cut.reduced)
+        if _ROWS not in cut.axes:
+            return cut.bind(x, indices, updates)
+        own, _ = _among_own_rows(cut, indices)
+        return cut.bind(x, own, updates, mode=_DROPS, unique_indices=False, indices_are_sorted=False)
+
+    return Factors([table, *others], [table], run)
 
 
 # Arrays that are made on each device.

@@ -8,6 +8,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
+from jax import lax
 from jax.extend import core
 
 from cubek_jax.primitives import quantized
@@ -149,7 +150,7 @@ class Layouts:
                 for name in axes * (factor is None)
             }
             sliced = {name for pair in zip(results, wanted, strict=True) for name in shards.sliced(*pair)}
-            if gathered & (uncut | sliced):
+            if gathered & (uncut if cut.reduced else uncut | sliced):
                 raise Unfit(f"{name} works across an axis that is sharded")
         changes += zip([*given, *results], [*operands, *wanted], strict=True)
         if not all(itertools.starmap(shards.is_direct, changes)):
@@ -216,7 +217,9 @@ class Layouts:
             shape = jaxprs.aval(atom).shape
             sent += _nbytes(atom, [math.prod(self.devices.shard_shape(shape, spec))] * bool(cut.reduced))
             sent += _nbytes(atom, self.devices.sent(shape, spec, self.spec(atom)))
-        return len(sent), sum(sent), -self.devices.count(*cut.axes.values())
+        # XLA would sooner send the indices and the rows that are looked up, than the table.
+        amounts = (sum(sent), len(sent)) if equation.primitive is lax.gather_p else (len(sent), sum(sent))
+        return *amounts, -self.devices.count(*cut.axes.values())
 
     # Equations with bodies.
 

@@ -62,7 +62,11 @@ class _Tagging:
 
         def tag(variables: Iterable[core.Var]) -> None:
             for variable in variables:
-                if isinstance(variable.aval, jaxprs.Aval) and variable.aval.size > 1:
+                if (
+                    isinstance(aval := variable.aval, jaxprs.Aval)
+                    and traces.is_ordinary(aval)
+                    and aval.size > 1
+                ):
                     known[variable] = partitioner.tag.bind(known[variable], number=len(self.tagged))
                     self.tagged.append(variable)
                     if variable not in read:  # Else it would be dropped, and taken for replicated.

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -135,6 +135,6 @@ def summed(terms: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
     return [total.reshape(x.shape).astype(dtype) for total, x in zip(totals, terms, strict=True)]
 
 
-def once(x: jax.Array, axes: Axes) -> jax.Array:
+def once(x: jax.Array | np.ndarray, axes: Axes) -> jax.Array:
     """An array that all the devices along `axes` have, as terms that add up to it."""
-    return jnp.where(lax.axis_index(axes) == 0, x, np.zeros((), x.dtype)) if axes else x
+    return jnp.where(lax.axis_index(axes) == 0, x, np.zeros((), x.dtype)) if axes else cast(jax.Array, x)
