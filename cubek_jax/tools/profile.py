@@ -156,17 +156,20 @@ def _instructions(text: str) -> dict[str, Timing]:
     """By name, each instruction of a compiled program, with the work of one call."""
     found = {}
     for name, result, opcode, rest in _INSTRUCTION.findall(text):
-        # An instruction that XLA made of several has their names in brackets.
-        path = re.search(r'op_name="((?:[^"\\]|\\.)*?)(?:/\(/[^"]*|/[^"/]*)"', rest)
-        scopes = _NOT_LAYERS.sub(
-            "", codecs.escape_decode(path[1])[0].decode(errors="replace") if path else ""
-        )
-        layer = "/".join(filter(None, scopes.split("/")))
+        layer = _layer(rest)
         if work := ffi.Work.within(rest):
             found[name] = Timing(layer, work.name, result, flops=work.flops, nbytes=work.nbytes)
         elif opcode not in _HOLDERS:
             found[name] = Timing(layer, f"XLA {name.partition('.')[0]}", result)
     return found
+
+
+def _layer(instruction: str) -> str:
+    """The model's scopes round an instruction. One that XLA made of several has those that they share."""
+    quoted = re.search(r'op_name="((?:[^"\\]|\\.)*)"', instruction)
+    path = codecs.escape_decode(quoted[1])[0].decode(errors="replace") if quoted else ""
+    shared = path.partition("/(/")[0] if "/(/" in path else path.rpartition("/")[0]
+    return "/".join(filter(None, _NOT_LAYERS.sub("", shared).split("/")))
 
 
 def _timings(events: Sequence[_Event], instructions: Mapping[str, Timing], steps: int) -> Iterator[Timing]:

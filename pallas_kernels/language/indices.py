@@ -81,7 +81,7 @@ class Traced:
 
 
 Index = int | Traced
-Condition = bool | np.bool_ | jax.Array
+Condition = bool | jax.Array
 Ref = Any  # What a kernel is given for an array. Pallas has no public type that covers its kinds.
 Refs = Mapping[str, Ref]
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+import numpy as np
 from jax import lax
 
 from pallas_kernels.language.indices import Condition, Index, Int32, Traced, int32, is_known
@@ -60,7 +61,7 @@ def each(count: Index, body: Callable[[Index], None]) -> None:
     loop(count, lambda index, _: body(index), None)
 
 
-def when(condition: Condition, body: Callable[[], None]) -> None:
+def when(condition: Condition | np.bool_, body: Callable[[], None]) -> None:
     if condition is True:
         body()
     elif condition is not False:

@@ -13,7 +13,7 @@ import sys
 import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 from jax.extend import core
@@ -126,7 +126,7 @@ def _lower(
 ) -> Sequence[ir.Value | Sequence[ir.Value]]:
     register()
     described = ir.DictAttr.get({_WORK: ir.StringAttr.get(" ".join(map(str, work)))})
-    options = {
+    options: dict[str, Any] = {
         "operand_output_aliases": dict(aliases),
         "extra_attributes": {"mhlo.frontend_attributes": described},
     }

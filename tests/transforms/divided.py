@@ -28,7 +28,7 @@ from tests.fusion.test_loops import gru, gru_arguments
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 BOTH = ("data", "model")
 short = functools.partial(pytest.param, marks=pytest.mark.short)
-_COLLECTIVE = r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\("
+_COLLECTIVE = r"= (.*?) (all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter)\((.*)"
 
 
 def mesh_of(kind=AUTO):
@@ -41,11 +41,16 @@ def put(mesh, arrays, specs):
 
 
 def sent(compiled):
-    """By kind, the bytes of each array that a collective of the compiled program gives."""
+    """By kind, the bytes that a device receives for each array of a compiled program's collectives."""
     found = collections.defaultdict(list)
-    for types, kind in re.findall(_COLLECTIVE, compiled.as_text()):
+    for types, kind, rest in re.findall(_COLLECTIVE, compiled.as_text()):
+        # A group has all four devices, or two. XLA writes it as a list, by its sizes or by the mesh's axes.
+        group = 4 if re.search(r"groups=(\{\{\d,\d,|\[1,4\]|\S*=4\] |\S* \{'\w+',)", rest) else 2
+        share = {"all-reduce": 2 - 2 / group, "collective-permute": 1}.get(kind, 1 - 1 / group)
         for bits, sizes in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types):
-            found[kind].append(math.prod(map(int, filter(None, sizes.split(",")))) * int(bits or 8) // 8)
+            found[kind].append(
+                share * math.prod(map(int, filter(None, sizes.split(",")))) * int(bits or 8) / 8
+            )
     return found
 
 
@@ -218,7 +223,7 @@ def test_a_sharded_table_stays_where_it_is(spec, mode):
     step = jax.value_and_grad(loss, (0, 1))
     arrays = *random((1024, 64), (64, 96)), tokens
     _, collectives = run(step, mesh_of(), arrays, [spec, P(), P("data")])
-    assert sum(collectives["all-gather"]) <= tokens.size * 4
+    assert sum(collectives["all-gather"]) < arrays[0].nbytes / 2
 
 
 # Loops.

@@ -15,12 +15,15 @@ from pallas_kernels.support.compat.lowerings import automatic_devices, operand_t
 from pallas_kernels.support.compat.private import (
     config,
     core,
-    empty_concrete_mesh,
+    mesh_lib,
     mlir,
     sharding_impls,
     xla_client,
 )
 from pallas_kernels.support.jaxprs import Aval, Equation, Jaxpr
+
+# What `jax.set_mesh` sets, which refuses to run under a trace. It moved in jax 0.11.
+_SET_MESH = getattr(mesh_lib, "device_context", None) or config.device_context
 
 
 @contextlib.contextmanager
@@ -33,12 +36,12 @@ def without_mesh() -> Iterator[None]:
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
     """Runs computations at once and on one device, whatever is being traced and whatever mesh is set."""
-    previous = config.device_context.swap_local(empty_concrete_mesh)
+    previous = _SET_MESH.swap_local(mesh_lib.empty_concrete_mesh)
     try:
         with jax.core.eval_context(), without_mesh():
             yield
     finally:
-        config.device_context.set_local(previous)
+        _SET_MESH.set_local(previous)
 
 
 @contextlib.contextmanager

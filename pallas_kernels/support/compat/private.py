@@ -10,6 +10,7 @@ from pallas_kernels.support import versions
 
 with versions.relying_on("jax", jax.__version__):
     from jax._src import checkify, config, core, pjit, sharding_impls, source_info_util, traceback_util
+    from jax._src import mesh as mesh_lib
     from jax._src.array import ArrayImpl
     from jax._src.core import Trace
     from jax._src.core import auto_insert_reshard as match_varying_axes
@@ -18,7 +19,6 @@ with versions.relying_on("jax", jax.__version__):
     from jax._src.interpreters import ad, batching, mlir, partial_eval
     from jax._src.lax.lax import _convert_element_type, canonicalize_precision
     from jax._src.lib import xla_client
-    from jax._src.mesh import empty_concrete_mesh
     from jax._src.numpy import array_methods
     from jax._src.pjit import _run_python_pjit
     from jax._src.state.indexing import NDIndexer, Slice

@@ -152,7 +152,8 @@ def runs_user_code(equation: Equation) -> bool:
 
 def draws_by_number(equation: Equation) -> bool:
     """Whether `random_bits` gives Threefry's hash of each element's number, as it does by default."""
-    return str(dtypes(equation)[0]) == "key<fry>" and equation.ctx.threefry_partitionable
+    with equation.ctx.manager:
+        return str(dtypes(equation)[0]) == "key<fry>" and config.threefry_partitionable.value
 
 
 def is_ordinary(aval: Aval) -> bool:
