@@ -42,6 +42,7 @@ py_library(
     )
     for path in [
         "accelerate",
+        "algorithms",
         "awkward",
         "bfloat16",
         "chart",

@@ -51,7 +51,7 @@ def test_the_events_of_a_trace_are_named_by_layer(tmp_path):
         for line in plane.lines
         for event in line.events
     }
-    assert {"net-stem-matmul", "cell-matmul"} <= names
+    assert "net-stem-matmul" in names and {"cell-matmul", "loop-cell-matmul"} & names
 
 
 def test_a_donated_argument_survives():

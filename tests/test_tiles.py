@@ -157,6 +157,7 @@ def test_large_products_take_tiles_and_plain_f32_never_does():
     assert tiles_of(step, *wide) == [1] * 3
     with jax.default_matmul_precision("BF16_BF16_F32_X3"):
         assert tiles_of(step, *wide) == [16] * 3
+        assert re.search("on AMX.*rounded to 2 bf16", ck.explain(step, *wide)[0].reason)
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])

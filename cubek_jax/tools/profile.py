@@ -15,7 +15,7 @@ import jax.numpy as jnp
 
 from cubek_jax.tools import summary
 from pallas_kernels.native import ffi
-from pallas_kernels.support.compat import jits
+from pallas_kernels.support.compat import jits, lowerings
 
 if TYPE_CHECKING:
     from cubek_jax.tools.peaks import Peak
@@ -23,11 +23,6 @@ if TYPE_CHECKING:
 _ROWS = 30  # With the totals and the heading, these fit a screen of 40 lines.
 _INSTRUCTION = re.compile(r"^ *(?:ROOT )?%([\w.-]+) = \(?(\w+\[[\d,]*\]).*? ([a-z-]+)\((.*)", re.MULTILINE)
 _HOLDERS = "call", "conditional", "while"  # Their time is that of the instructions inside them.
-# The parts of an instruction's `op_name` that are JAX's, and not the model's.
-_NOT_LAYERS = re.compile(
-    r"jit\(.*?\)|\w+\(|\)|\b(while/(body|cond)|cond/branch_\w+)\b"
-    r"|\b(checkpoint|closed_call|custom_partitioning|rematted_computation|shard_map)\b"
-)
 
 
 class Timing(NamedTuple):
@@ -169,7 +164,7 @@ def _layer(instruction: str) -> str:
     quoted = re.search(r'op_name="((?:[^"\\]|\\.)*)"', instruction)
     path = codecs.escape_decode(quoted[1])[0].decode(errors="replace") if quoted else ""
     shared = path.partition("/(/")[0] if "/(/" in path else path.rpartition("/")[0]
-    return "/".join(filter(None, _NOT_LAYERS.sub("", shared).split("/")))
+    return lowerings.layer_in(shared)
 
 
 def _timings(events: Sequence[_Event], instructions: Mapping[str, Timing], steps: int) -> Iterator[Timing]:

@@ -63,7 +63,7 @@ def exact_bf16(builder: Builder, x: Vec) -> Vec:
 
 
 def rounded_bf16(builder: Builder, x: Vec) -> Vec:
-    """Rounds the result of one instruction on bf16s. Its NaNs have no low bits that could carry."""
+    """Rounds the result of arithmetic on bf16s. Its NaNs have no low bits that could carry."""
     return _cut(builder, x, _carried(builder, builder.cast("bitcast", x, "i32"), 16))
 
 

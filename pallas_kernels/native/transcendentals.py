@@ -45,18 +45,19 @@ def polynomial(x: jax.Array, coefficients: Sequence[float | jax.Array]) -> jax.A
     return cast(jax.Array, total)
 
 
-def _reduced(x: jax.Array, lowest: int, highest: int) -> tuple[jax.Array, jax.Array]:
+def _reduced(x: jax.Array, lowest: int, highest: int, is_coarse: bool = False) -> tuple[jax.Array, jax.Array]:
     """`exp(x) = (1 + fraction) * 2**doublings`, with the doublings kept within these two.
 
-    They come as an integer whose low bits hold them as a float's exponent does.
+    They come as an integer whose low bits hold them as a float's exponent does. If it `is_coarse`, the
+    fraction is within a thirtieth of a bf16's last place.
     """
     info = jnp.finfo(x.dtype)
     x = jnp.clip(x, lowest * math.log(2), highest * math.log(2))
     magic = 1.5 * 2.0**info.nmant + (info.maxexp - 1)  # Adding it rounds to an integer.
     shifted = x * math.log2(math.e) + magic
     doublings = shifted - magic
-    rest = x - doublings * _LN2_HIGH - doublings * _LN2_LOW
-    series = [1 / math.factorial(i) for i in range(2, 14 if _is_double(x) else 8)]
+    rest = x - doublings * math.log(2) if is_coarse else x - doublings * _LN2_HIGH - doublings * _LN2_LOW
+    series = [1 / math.factorial(i) for i in range(2, 5 if is_coarse else 14 if _is_double(x) else 8)]
     return rest + rest * rest * polynomial(rest, series), _bits(shifted)
 
 
@@ -73,21 +74,21 @@ def exp(x: jax.Array) -> jax.Array:
     return (1 + fraction) * first * second
 
 
-def _exponential(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _exponential(x: jax.Array, is_coarse: bool) -> tuple[jax.Array, jax.Array]:
     """`exp(x) = (1 + fraction) * power`, which may become 0 or infinite up to a factor of 2 early."""
     limit = jnp.finfo(x.dtype).maxexp
-    fraction, exponent = _reduced(x, 1 - limit, limit)
+    fraction, exponent = _reduced(x, 1 - limit, limit, is_coarse)
     return fraction, _power_of_two(exponent, x.dtype)
 
 
-def _quick_exp(x: jax.Array) -> jax.Array:
-    fraction, power = _exponential(x)
+def _quick_exp(x: jax.Array, is_coarse: bool) -> jax.Array:
+    fraction, power = _exponential(x, is_coarse)
     return (1 + fraction) * power
 
 
-def _small_expm1(x: jax.Array) -> jax.Array:
+def _small_expm1(x: jax.Array, is_coarse: bool = False) -> jax.Array:
     """`expm1(x)`, for an `x` up to `_ONE_IS_LOST`."""
-    fraction, power = _exponential(x)
+    fraction, power = _exponential(x, is_coarse)
     return fraction * power + (power - 1)
 
 
@@ -95,13 +96,13 @@ def expm1(x: jax.Array) -> jax.Array:
     return jnp.where(x > _ONE_IS_LOST, exp(x), jnp.where(x == 0, x, _small_expm1(x)))
 
 
-def tanh(x: jax.Array) -> jax.Array:
-    grown = _small_expm1(2 * jnp.minimum(abs(x), _ONE_IS_LOST // 2))
+def tanh(x: jax.Array, is_coarse: bool = False) -> jax.Array:
+    grown = _small_expm1(2 * jnp.minimum(abs(x), _ONE_IS_LOST // 2), is_coarse)
     return with_sign_of(x, grown) / (grown + 2)
 
 
-def logistic(x: jax.Array) -> jax.Array:
-    return 1 / (1 + _quick_exp(-x))
+def logistic(x: jax.Array, is_coarse: bool = False) -> jax.Array:
+    return 1 / (1 + _quick_exp(-x, is_coarse))
 
 
 def log(x: jax.Array) -> jax.Array:
@@ -139,11 +140,11 @@ def _erfc_fit(largest: float, degree: int) -> tuple[float, list[float]]:
     return least, np.polynomial.chebyshev.cheb2poly(fit.coef).tolist()
 
 
-def erfc(x: jax.Array) -> jax.Array:
-    least, coefficients = _erfc_fit(*((26.0, 24) if _is_double(x) else (10.0, 10)))
+def erfc(x: jax.Array, is_coarse: bool = False) -> jax.Array:
+    least, coefficients = _erfc_fit(*((26.0, 24) if _is_double(x) else (10.0, 6 if is_coarse else 10)))
     squashed = 2 / (2 + abs(x))
     centred = squashed * (2 / (1 - least)) - (1 + least) / (1 - least)
-    tail = squashed * polynomial(centred, coefficients) * _quick_exp(-x * x)
+    tail = squashed * polynomial(centred, coefficients) * _quick_exp(-x * x, is_coarse)
     return jnp.where(x < 0, 2 - tail, tail)
 
 
@@ -190,3 +191,7 @@ def _rule(function: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array
 
 _FUNCTIONS = exp, expm1, tanh, logistic, log, log1p, erfc, erf, erf_inv, digamma
 RULES = {function.__name__: _rule(function) for function in _FUNCTIONS}
+# The activations, for f32s that were bf16s and will be again.
+COARSE = {
+    function.__name__: functools.partial(function, is_coarse=True) for function in (erfc, logistic, tanh)
+}

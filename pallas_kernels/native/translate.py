@@ -26,6 +26,7 @@ from pallas_kernels.native import (
     prefetching,
     subroutines,
     tiles,
+    transcendentals,
     unpacking,
     values,
 )
@@ -328,7 +329,12 @@ def _composed(name: str, *parameters: tuple[str, object]) -> Callable[..., objec
 
 @_rule(*composites.RULES)
 def _composite(context: Context, equation: Equation, *operands: Value) -> list[Value]:
-    return _inlined(context, equation.primitive.name, equation.params, *operands)
+    name, (x, *_), builder = equation.primitive.name, operands, context.builder
+    if x.dtype != values.BF16 or name not in transcendentals.COARSE:
+        return _inlined(context, name, equation.params, *operands)
+    jaxpr = jax.make_jaxpr(transcendentals.COARSE[name])(jax.ShapeDtypeStruct(x.shape, values.F32))
+    (wide,) = evaluate(context, jaxpr, _converted(builder, x, values.F32))
+    return [_map(builder, x.dtype, x.shape, functools.partial(halves.rounded_bf16, builder), wide)]
 
 
 @_rule("pow")

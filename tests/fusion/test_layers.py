@@ -205,3 +205,12 @@ def test_a_pool_absorbs_zeros_that_change_nothing(reduce, floor, low, is_absorbe
     compiled = ck.jit(pool).lower(x)
     assert ("stablehlo.pad" not in compiled.as_text()) == is_absorbed
     np.testing.assert_array_equal(compiled.compile()(x), pool(x))
+
+
+def test_an_images_colours_are_normalised_in_long_rows():
+    def stem(x, mean, w):
+        return layers.conv((x - mean) * jnp.exp(mean), w)
+
+    arrays = random((2, 40, 36, 3), (3,), (3, 3, 3, 16))
+    assert layers.kernels(stem, *arrays) == ["<conv"]
+    layers.assert_as_close_as_jax(layers.step(stem), *arrays)

@@ -205,3 +205,14 @@ def test_a_parameter_that_no_rule_knows_leaves_its_equation_to_xla(primitive, fu
 def test_a_request_for_accuracy_reaches_xla():
     function = ck.jit(lambda x: lax.tanh(x @ x, accuracy=lax.AccuracyMode.HIGHEST))
     assert "stablehlo.tanh" in function.lower(*random((128, 128))).as_text()
+
+
+def test_a_mapped_bias_gradient_in_bf16_is_one_sum():
+    """Under `vmap` it is summed over the pixels and then over the batch, with a rounding between."""
+
+    def loss(bias, x, w):
+        return jnp.square(jax.vmap(lambda image: layers.conv(image[None], w)[0] + bias)(x)).astype(F32).sum()
+
+    arrays = random((32,), (8, 12, 12, 16), (3, 3, 16, 32), dtype=BF16)
+    assert layers.kernels(jax.grad(loss), *arrays) == ["conv>"]
+    layers.assert_as_close_as_jax(jax.grad(loss), *arrays)

@@ -147,3 +147,52 @@ def test_transcendentals_are_within_a_few_ulps(name, dtype):
         info = np.finfo(dtype)
         close = np.isclose(result, expected, ulps * info.eps, 4 * info.tiny, equal_nan=True)
     assert close.all(), (x[~close], result[~close], expected[~close])
+
+
+def on_each(function, x, dtype):
+    """Runs a function on blocks of a long vector."""
+
+    def kernel(x_ref, out_ref):
+        out_ref[...] = function(x_ref[...])
+
+    spec = pl.BlockSpec((64,), lambda i: (i,))
+    return run(
+        kernel, x, grid=(len(x) // 64,), in_specs=[spec], out_specs=spec, out_shape=like(x.shape, dtype)
+    )[0]
+
+
+EVERY_BF16 = np.arange(1 << 16, dtype=np.uint16).view(jnp.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("function", "exact"),
+    [
+        (lax.logistic, lambda x: 1 / (1 + np.exp(-x))),
+        (lax.tanh, np.tanh),
+        (lax.erfc, np.vectorize(math.erfc)),
+    ],
+    ids=["logistic", "tanh", "erfc"],
+)
+def test_an_activation_of_every_bf16_is_nearly_the_nearest(function, exact):
+    with np.errstate(all="ignore"):
+        result, wanted = (
+            on_each(function, EVERY_BF16, jnp.bfloat16).astype(float),
+            exact(EVERY_BF16.astype(float)),
+        )
+        last_place = 2.0 ** (np.floor(np.log2(abs(wanted))) - 7)
+        is_close = abs(result - wanted) <= np.maximum(0.54 * last_place, 2.0**-125)  # Subnormals are flushed.
+    assert np.where(np.isnan(wanted), np.isnan(result), is_close).all()
+
+
+@pytest.mark.parametrize("low_bits", [0x7FFF, 0x8000, 0x8001, 0xFFFF])
+def test_narrowing_to_bf16_rounds_ties_to_even_and_keeps_every_nan(low_bits):
+    x = (np.arange(1 << 16, dtype=np.uint32) << 16 | low_bits).view(np.float32)
+    with np.errstate(all="ignore"):
+        result = on_each(lambda x: x.astype(jnp.bfloat16).astype(np.float32), x, np.float32)
+        np.testing.assert_array_equal(result, x.astype(jnp.bfloat16).astype(np.float32))
+
+
+@pytest.mark.parametrize("narrow", [jnp.bfloat16, np.int8])
+def test_a_bitcast_that_splits_words(narrow):
+    words = random((3, 19), np.int32) & 0x3F3F3F3F  # No half is a NaN.
+    agree_on(lambda x: lax.bitcast_convert_type(x, narrow), words)

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from cubek_jax.programs.fusion import views
+from cubek_jax.programs.fusion import storing, views
 from cubek_jax.programs.fusion.graph import Builder, Constant, Map, Node, Reduction
 from cubek_jax.programs.fusion.views import View
 from pallas_kernels.problems.formula import Operation
@@ -56,7 +56,7 @@ def _leader(operands: Sequence[View]) -> View:
 
 
 def _broadcast(builder: Builder, view: View) -> tuple[Node, Strided]:
-    varies = _by_channel(view.shape, [stride > 0 for stride in view.strides])
+    varies = _in_long_rows(view.shape, _by_channel(view.shape, [stride > 0 for stride in view.strides]))
     node = views.dense(builder, view.taken(axis for axis, has in enumerate(varies) if has))
     return node, Strided.broadcast(view.shape, varies)
 
@@ -67,6 +67,14 @@ def _by_channel(shape: Sequence[int], varies: Sequence[bool]) -> list[bool]:
     sharing = math.prod(size for size, has in zip(shape[:start], varies, strict=False) if not has)
     is_group = math.prod(shape[start:]) <= _SHORT_GROUP and sharing >= _FEWEST_SHARING
     return [has or (is_group and axis >= start) for axis, has in enumerate(varies)]
+
+
+def _in_long_rows(shape: Sequence[int], varies: Sequence[bool]) -> list[bool]:
+    """`varies`, with one more axis set if the last are too short for vectors, as an image's colours are."""
+    axis = max((axis for axis, has in enumerate(varies) if not has), default=0)
+    sharing = math.prod(size for size, has in zip(shape[:axis], varies, strict=False) if not has)
+    is_short = 1 < math.prod(shape[axis + 1 :]) < storing.SHORTEST_ROW and sharing >= _FEWEST_SHARING
+    return [has or (is_short and own == axis) for own, has in enumerate(varies)]
 
 
 def reduced(builder: Builder, kind: Kind, view: View, axes: Sequence[int], reducing: Reducing) -> View:

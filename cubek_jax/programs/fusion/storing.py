@@ -18,7 +18,7 @@ from pallas_kernels.problems.strided import Cuts, Strided, cuts_in, cuts_of, sha
 # XLA reduces or broadcasts a smaller array in about a microsecond.
 SMALLEST = 1 << 12
 # In elements. Along a shorter last axis, most of a vector would be idle.
-_SHORTEST_ROW = 8
+SHORTEST_ROW = 8
 # A core moves an f32 to or from memory in the time of about 20 vector instructions on it.
 BYTES_PER_INSTRUCTION = 4 / 20
 # Writing costs more than reading: the system zeroes each page, and the cache fetches each line first.
@@ -52,7 +52,7 @@ def is_swept(node: Node) -> bool:
 def has_shape(size: int, cuts: Cuts) -> bool:
     """Whether some shape has all the cuts, and rows that are long enough for vectors."""
     shape = shape_with(size, cuts)
-    return shape is not None and shape[-1] >= _SHORTEST_ROW
+    return shape is not None and shape[-1] >= SHORTEST_ROW
 
 
 def takes_epilogue(node: Node) -> bool:

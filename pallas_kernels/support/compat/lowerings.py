@@ -11,18 +11,27 @@ from pallas_kernels.support.compat.private import (
 )
 from pallas_kernels.support.jaxprs import Aval
 
+# Calls, transformations and control flow.
+_NOT_LAYERS = re.compile(
+    r"jit\(.*?\)|\w+\(|\)|\b(while/(body|cond)|cond/branch_\w+)\b"
+    r"|\b(checkpoint|closed_call|custom_partitioning|eval_jaxpr|rematted_computation|shard_map)\b"
+)
+
 
 def operand_types(lowering: mlir.LoweringRuleContext) -> list[Aval]:
     return cast(list[Aval], list(lowering.avals_in))
 
 
+def layer_in(path: str) -> str:
+    """The model's own scopes in the name that JAX gives to lowered code."""
+    return "/".join(filter(None, _NOT_LAYERS.sub("", path).split("/")))
+
+
 def named_for_traces(lowering: mlir.LoweringRuleContext, name: str) -> ir.Location:
     """A location for new ops. XLA names an instruction, and so its events, by the last part of that alone."""
-    scopes = (entry.name for entry in lowering.name_stack.stack if type(entry).__name__ == "Scope")
-    label = "-".join(
-        re.findall(r"[\w.]+", "/".join([*(x for x in scopes if not x.startswith("jit(")), name]))
-    )
-    return ir.Location.name(f"{lowering.name_stack}/{label}".lstrip("/"), childLoc=ir.Location.current)
+    label = "-".join(re.findall(r"[\w.]+", f"{layer_in(str(lowering.name_stack))}/{name}"))
+    named = ir.Location.name(f"{lowering.name_stack}/{label}".lstrip("/"), childLoc=ir.Location.unknown())
+    return ir.Location.name(f"{name}:", childLoc=named)  # JAX reads this form when it puts a call in line.
 
 
 def is_for_export(lowering: mlir.LoweringRuleContext) -> bool:
