@@ -70,6 +70,7 @@ py_library(
         "quantized/perplexity",
         "quantized/resnet",
         "quantized/spellings",
+        "scaling",
         "sharded",
         "stacked",
         "transformer",

@@ -176,3 +176,17 @@ def test_advice_on_huge_pages_stays_inside_a_result_and_on_linux(platform):
     for start, length in [(page + 64, 3 * page), (page + 64, page), (8 * page, page)]:
         ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_size_t)(linked["advise"])(start, length)
     assert asked == ([(2 * page, 2 * page), (8 * page, page)] if platform == "linux" else [])
+
+
+def test_a_long_chain_of_a_few_blocks_is_not_for_many_cores():
+    def loss(x, up, down):
+        return jax.numpy.square(jax.nn.gelu(x @ up) @ down).sum()
+
+    def fewest_programs(cores):
+        many = dataclasses.replace(targets.AVX512, device=dataclasses.replace(device.AVX512, cores=cores))
+        with native.configure(target=many):
+            plans = ck.explain(ck.jit(jax.grad(loss, (0, 1, 2))), *arrays)
+        return min((math.prod(plan.grid) for plan in plans if plan.op == "chain"), default=math.inf)
+
+    arrays = [jax.ShapeDtypeStruct(shape, np.float32) for shape in [(25088, 96), (96, 384), (384, 96)]]
+    assert fewest_programs(2) <= 6 and fewest_programs(64) >= 32

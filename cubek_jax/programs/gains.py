@@ -6,6 +6,7 @@ were measured, so a program is divided between the two in the same way on every 
 """
 
 import collections
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from cubek_jax.primitives import dispatch
 from cubek_jax.primitives.base import Bound
 from cubek_jax.programs import lax_rules
 from cubek_jax.programs.forwarding import Parameters
+from pallas_kernels import native
 from pallas_kernels.planning.device import AVX512
 from pallas_kernels.problems import Chain, Problem, Recurrence
 from pallas_kernels.problems.geometry import round_up
@@ -49,6 +51,7 @@ DEEPEST_RECOMPUTED = 256
 TINY = 2**11
 # Below this many, XLA's loop takes no longer than calling a kernel, and needs no compiling of ours.
 _SMALLEST_SWEEP = 2**14
+_LONG_CYCLES = 500_000  # With less than this for each core, the products apart would leave cores idle too.
 # The estimates are rough. But in a fused program a kernel also saves its neighbours' passes over memory.
 _CAUTION, _CAUTION_WHEN_FUSED = 1.1, 0.6
 _FEWEST_CYCLES_SAVED = 15_000  # By a dot. Programs have many small ones, which would not repay compiling.
@@ -153,7 +156,17 @@ def saved_by_chains(chains: Sequence[Chain], apart: Apart) -> float:
     ) * apart.size + apart.reductions * _FEWEST_CYCLES_SAVED
     fresh = apart.spared * apart.size * _FRESH * (apart.size >= _MOST_REUSED)
     copies = apart.copied * PRICES["element transposed"]
-    return products + passes + fresh + copies - sum(map(_cycles, chains)) * _CAUTION
+    ours = sum(_cycles(chain) * _idling(chain) for chain in chains)
+    return products + passes + fresh + copies - ours * _CAUTION
+
+
+def _idling(chain: Chain) -> float:
+    """How much longer a long chain takes, where it has too few blocks for this processor's cores."""
+    cores = min(native.settings().target.device.cores, int(_cycles(chain) // _LONG_CYCLES))
+    if cores <= AVX512.cores:
+        return 1
+    plan = dispatch.plan_on_cpu("", chain, dataclasses.replace(AVX512, cores=cores))
+    return max(cores / math.prod(plan.grid), 1)
 
 
 @functools.lru_cache(maxsize=1024)  # Like layers share theirs.
