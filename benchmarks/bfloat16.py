@@ -19,6 +19,10 @@ import cubek_jax as ck
 from benchmarks import harness, loops, transformer, whole_models
 from benchmarks.harness import Step
 from benchmarks.transformer_layers import SHAPES
+from pallas_kernels import native
+from pallas_kernels.native import targets
+
+AVX2 = flags.DEFINE_bool("avx2", False, "Whether to compile for AVX2, which has no instruction for bf16.")
 
 _FURTHER = 2  # Two ways of rounding err independently.
 
@@ -68,9 +72,10 @@ def main(_: Sequence[str]) -> None:
         for task, own in (("inference", models), ("training", models | dict.fromkeys(loops.NAMES, _loop)))
         for name, steps in own.items()
     ]
-    harness.run(
-        "Models under ck.jit, bf16", [functools.partial(build, spec) for spec in harness.chosen(specs)]
-    )
+    with native.configure(target=targets.AVX2 if AVX2.value else native.settings().target):
+        harness.run(
+            "Models under ck.jit, bf16", [functools.partial(build, spec) for spec in harness.chosen(specs)]
+        )
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ def test_reverse_mode_goes_through_a_custom_vjp_that_saves_only_the_operands():
 
 
 @pytest.mark.parametrize("transform", [gradient, TRANSFORMS["scan"], TRANSFORMS["checkpoint"]])
-def test_its_memory_under_jax_jit(transform):
+def test_its_memory_under_jax_jit(transform, two_avx2_cores):
     operand = jax.ShapeDtypeStruct((1, 8192, 4, 64), np.float32)
     compiled = (
         jax.jit(transform(functools.partial(ck.attention, is_causal=True))).lower(*[operand] * 3).compile()

@@ -79,7 +79,7 @@ def conv(
       dilation: the spacing of the window's taps; an int, or one for each spatial axis.
       groups: the number of independent groups of channels; `in` for a depthwise convolution.
       epilogue: an elementwise function, applied inside the kernel before the result is rounded.
-      precision: as in lax. On CPU, f32 is always full f32.
+      precision: as in lax. On CPU, f32 is full f32 unless this is a dot algorithm of bf16.
       out_dtype: the result's dtype. By default the operands' promotion, or int32 for int8 and uint8.
       backend: "cpu", "hopper", "interpret" or "xla"; by default the best for the platform.
       blueprint: a `Blueprint` for the forward pass, or a dict by "forward", "input_grad" and "weight_grad".

@@ -37,7 +37,7 @@ def matmul(
       transpose_a: whether `a` is `[*batch, K, M]`. A vector is its own transpose.
       transpose_b: whether `b` is `[*batch, N, K]`.
       epilogue: an elementwise function, applied inside the kernel before the result is rounded.
-      precision: as in lax. On CPU, f32 is always full f32.
+      precision: as in lax. On CPU, f32 is full f32 unless this is a dot algorithm of bf16.
       out_dtype: the result's dtype. By default the operands' promotion, or int32 for int8 and uint8.
       backend: "cpu", "hopper", "interpret" or "xla"; by default the best for the platform.
       blueprint: a `Blueprint` for the forward pass, or a dict by "forward", "lhs_grad" and "rhs_grad".

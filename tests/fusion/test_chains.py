@@ -178,7 +178,7 @@ def test_a_product_that_is_written_twice():
     layers.assert_as_close_as_jax(both, *operands())
 
 
-def test_the_memory_of_long_attention_grows_with_its_length():
+def test_the_memory_of_long_attention_grows_with_its_length(two_avx2_cores):
     def megabytes(length):
         step = training(functools.partial(dot_product_attention, is_causal=True))
         return layers.temporaries(step, *[jax.ShapeDtypeStruct((1, length, 4, 64), np.float32)] * 3) / 1e6

@@ -361,6 +361,13 @@ def test_a_profile_counts_the_work_of_all_the_devices():
     assert any("psum" in op or "all-reduce" in op for op in timings)
 
 
+def test_a_constant_that_takes_very_many_steps():
+    def model(x):
+        return x * functools.reduce(lambda y, _: jnp.cos(y), range(600), jnp.arange(64.0))
+
+    run(model, mesh_of(), random((512, 64)), [P(None, "model")])
+
+
 def test_a_mesh_of_one_device():
     mesh = jax.make_mesh((1,), ("data",), (EXPLICIT,))
     step = jax.value_and_grad(functools.partial(network, group_norm))

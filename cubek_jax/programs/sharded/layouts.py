@@ -1,6 +1,5 @@
 """Chooses the shards that each equation works on, given those that the partitioner wants of its arrays."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -22,6 +21,8 @@ from pallas_kernels.support.compat import traces
 from pallas_kernels.support.jaxprs import Atom, Equation, Jaxpr
 
 _VIEWS = frozenset({"broadcast_in_dim", "reshape", "slice", "squeeze", "transpose", "convert_element_type"})
+_CHEAP = frozenset({*_VIEWS, *PRIMITIVES, "empty", "iota", "pvary"})
+_DEEPEST = 64  # Remade values in a row, which are followed by recursion.
 
 
 class Inside(NamedTuple):
@@ -71,28 +72,34 @@ class Layouts:
         self._find_remade(jaxpr)
 
     def _find_remade(self, jaxpr: Jaxpr) -> None:
-        dequantized = set[core.Var]()
-        self._constants.update(jaxprs.opened(jaxpr)[0].constvars)
-        for equation in jaxprs.opened(jaxpr)[0].eqns:
-            for body in flattening.bodies(equation):
-                self._find_remade(body)
-            name, operands = equation.primitive.name, jaxprs.variables(equation.invars)
-            if (
-                len(equation.outvars) != 1
-                or not traces.is_plain(equation)
-                or not jaxprs.shapes(equation.outvars)[0]
-            ):
+        body, dequantized, depths = jaxprs.opened(jaxpr)[0], set[core.Var](), dict[core.Var, int]()
+        self._constants.update(body.constvars)
+        for equation in body.eqns:
+            for inner in flattening.bodies(equation):
+                self._find_remade(inner)
+            if not self._gives_one_array(equation):
                 continue
-            is_made = name in _VIEWS or name in PRIMITIVES or name in ("iota", "empty", "pvary")
-            if not all(map(self._has_spec, (*equation.invars, *equation.outvars))):
-                continue
-            if is_made and all(x in self._constants or not jaxprs.aval(x).shape for x in operands):
-                self._constants.update(equation.outvars)
+            name, operands, (result,) = (
+                equation.primitive.name,
+                jaxprs.variables(equation.invars),
+                equation.outvars,
+            )
+            if name in _CHEAP and all(x in self._constants or not jaxprs.aval(x).shape for x in operands):
+                self._constants.add(result)
             elif equation.primitive is quantized.mark or (name in _VIEWS and operands[0] in dequantized):
-                dequantized.update(equation.outvars)
+                dequantized.add(result)
             else:
                 continue
-            self.remade[equation.outvars[0]] = equation
+            if (depth := 1 + max((depths.get(x, 0) for x in operands), default=0)) <= _DEEPEST:
+                self.remade[result], depths[result] = equation, depth
+
+    def _gives_one_array(self, equation: Equation) -> bool:
+        """Whether it is a plain equation with one result that is no scalar, and all its arrays have specs."""
+        try:
+            specs = list(map(self.spec, [*equation.invars, *equation.outvars]))
+        except Unfit:
+            return False
+        return len(equation.outvars) == 1 and bool(specs[-1]) and traces.is_plain(equation)
 
     def spec(self, atom: Atom) -> Spec:
         """The spec that the partitioner wants. A constant, which has one for each reader, counts as whole."""
@@ -103,11 +110,6 @@ class Layouts:
         if (spec := self._specs[atom]) is None:
             raise Unfit("an array is sharded unevenly, or over a part of a mesh axis")
         return spec
-
-    def _has_spec(self, atom: Atom) -> bool:
-        with contextlib.suppress(Unfit):
-            return self.spec(atom) is not None
-        return False
 
     def is_remade(self, equation: Equation) -> bool:
         return any(variable in self.remade for variable in equation.outvars)
@@ -175,16 +177,12 @@ class Layouts:
 
     def _reshaping(self, equation: Equation, specs: Sequence[Spec]) -> list[Cut]:
         """A reshape that leaves each element on its device, even if it merges or splits the sharded axes."""
-        if (
-            equation.primitive.name != "reshape"
-            or equation.params["dimensions"]
-            or not jaxprs.is_understood(equation)
-        ):
+        is_reshape = equation.primitive.name == "reshape" and jaxprs.is_understood(equation)
+        if not is_reshape or equation.params["dimensions"]:
             return []
         before, after = map(self.devices.places, jaxprs.shapes([*equation.invars, *equation.outvars]), specs)
-        return [Cut(equation, factors_of(equation), self.devices, specs[:1], specs[1:], {})] * (
-            before == after
-        )
+        cut = Cut(equation, factors_of(equation), self.devices, specs[:1], specs[1:], {})
+        return [cut] if before == after else []
 
     def _candidates(self, equation: Equation, specs: Sequence[Spec]) -> list[Cut]:
         factors, shapes = factors_of(equation), jaxprs.shapes([*equation.invars, *equation.outvars])

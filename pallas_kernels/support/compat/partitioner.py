@@ -58,9 +58,9 @@ def is_shardy() -> bool:
 def is_sharded_on_cpu(jaxpr: Jaxpr, boundary: Boundary) -> bool:
     if not (found := meshes_in(jaxpr, boundary)):
         return False
-    return (
-        jax.default_backend() if isinstance(found[0], AbstractMesh) else found[0].devices.flat[0].platform
-    ) == "cpu"
+    if isinstance(found[0], AbstractMesh):
+        return jax.default_backend() == "cpu"
+    return found[0].devices.flat[0].platform == "cpu"
 
 
 def _lower_tag(_: mlir.LoweringRuleContext, x: ir.Value, *, number: int) -> list[ir.Value]:
