@@ -40,13 +40,26 @@ def put(mesh, arrays, specs):
     return jax.device_put(list(arrays), jax.tree.map(lambda spec: NamedSharding(mesh, spec), list(specs)))
 
 
+def group_size(attributes):
+    """XLA writes a collective's groups as lists, by their count and size, or by a mesh's axes."""
+    if listed := re.search(r"groups=\{\{([\d,]+)\}", attributes):
+        return listed[1].count(",") + 1
+    if counted := re.search(r"groups=\[\d+,(\d+)\]", attributes):
+        return int(counted[1])
+    mesh, axes = re.search(r"groups=mesh\[(.*?)\].*? \{(.*?)\}", attributes).groups()
+    sizes = dict(re.findall(r"'(\w+)'=(\d+)", mesh))
+    return math.prod(
+        int(part or sizes[axis]) for axis, part in re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", axes)
+    )
+
+
 def sent(compiled):
     """By kind, the bytes that a device receives for each array of a compiled program's collectives."""
     found = collections.defaultdict(list)
     for types, kind, rest in re.findall(_COLLECTIVE, compiled.as_text()):
-        # A group has all four devices, or two. XLA writes it as a list, by its sizes or by the mesh's axes.
-        group = 4 if re.search(r"groups=(\{\{\d,\d,|\[1,4\]|\S*=4\] |\S* \{'\w+',)", rest) else 2
-        share = {"all-reduce": 2 - 2 / group, "collective-permute": 1}.get(kind, 1 - 1 / group)
+        share = (
+            1 if kind == "collective-permute" else (1 - 1 / group_size(rest)) * (1 + (kind == "all-reduce"))
+        )
         for bits, sizes in re.findall(r"[a-z]+(\d*)\[([\d,]*)\]", types):
             found[kind].append(
                 share * math.prod(map(int, filter(None, sizes.split(",")))) * int(bits or 8) / 8
