@@ -47,14 +47,17 @@ def loop(
 
 
 def strided(end: Index, step: Index, body: Callable[[Index, Carry], Carry], carry: Carry) -> Carry:
-    """A loop over `range(0, end, step)`, which needs no division."""
+    """A loop over `range(0, end, step)`, which needs no division.
+
+    It counts by ones. The interpreter's loops are XLA's, and jaxlib 0.10 drops one whose step passes its end.
+    """
     if isinstance(end, int) and isinstance(step, int) and 0 < end <= step:
         return body(0, carry)
 
     def advance(state: tuple[Int32, Carry]) -> tuple[Int32, Carry]:
-        return int32(Traced(state[0]) + step), body(Traced(state[0]), state[1])
+        return int32(Traced(state[0]) + 1), body(Traced(state[0]) * step, state[1])
 
-    return lax.while_loop(lambda state: Traced(state[0]) < end, advance, (int32(0), carry))[1]
+    return lax.while_loop(lambda state: Traced(state[0]) * step < end, advance, (int32(0), carry))[1]
 
 
 def each(count: Index, body: Callable[[Index], None]) -> None:

@@ -11,6 +11,8 @@ from jax import lax
 from jax._src import config
 
 import cubek_jax as ck
+from pallas_kernels.language import loops
+from pallas_kernels.language.indices import Traced, int32
 from tests.transforms.comparing import assert_same, like, ops, whole_numbers, with_vjp
 
 pytestmark = pytest.mark.short
@@ -151,6 +153,12 @@ def test_checking_modes(names, backend):
             stack.enter_context(getattr(config, name)(MODES[name]))
         actual = step()
     assert_same(actual, step())
+
+
+@pytest.mark.parametrize(("end", "step", "trips"), [(1, 2, 1), (3, 2, 2), (4, 2, 2), (0, 2, 0)])
+def test_xla_takes_every_trip_of_an_interpreted_kernels_loop(end, step, trips):
+    count = jax.jit(lambda x: loops.strided(Traced(int32(end)), step, lambda _, x: x + 1, x))
+    assert count(0.0) == trips
 
 
 def test_the_error_checks_of_jax_numpy_stay_out_of_the_kernels():
