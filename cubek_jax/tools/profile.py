@@ -15,6 +15,7 @@ import jax.numpy as jnp
 
 from cubek_jax.tools import summary
 from pallas_kernels.native import ffi
+from pallas_kernels.problems.geometry import cdiv
 from pallas_kernels.support.compat import jits, lowerings
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Timing(NamedTuple):
 
     Attributes:
       op: a kernel's name as in `explain`, or "XLA" and the name of an instruction.
-      seconds: their time on one device.
+      seconds: their time on one device, or on one core if the devices outnumber those.
       flops, nbytes: what all the devices multiply and add, and read and write. They are 0 for XLA's.
     """
 
@@ -168,12 +169,16 @@ def _layer(instruction: str) -> str:
 
 
 def _timings(events: Sequence[_Event], instructions: Mapping[str, Timing], steps: int) -> Iterator[Timing]:
-    runs, groups = steps * len({event.device for event in events}), collections.defaultdict(list)
+    devices, groups = len({event.device for event in events}), collections.defaultdict(list)
     for event in events:
         if one := instructions.get(event.instruction):
             groups[one[:3]].append(one._replace(seconds=event.seconds))
     for label, calls in groups.items():
         *_, seconds, flops, nbytes = zip(*calls, strict=True)
         yield Timing(
-            *label, len(calls) // runs, sum(seconds) / runs, sum(flops) // steps, sum(nbytes) // steps
+            *label,
+            cdiv(len(calls), steps * devices),
+            sum(seconds) / steps / min(devices, _peak().cores),
+            sum(flops) // steps,
+            sum(nbytes) // steps,
         )

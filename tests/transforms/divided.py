@@ -239,6 +239,67 @@ def test_a_sharded_table_stays_where_it_is(spec, mode):
     assert sum(collectives["all-gather"]) < arrays[0].nbytes / 2
 
 
+def test_the_gradient_of_a_table_whose_optimizer_state_is_sharded():
+    def step(table, momentum, w, tokens):
+        return momentum + jax.grad(lambda table: jnp.square(jnp.tanh(table[tokens] @ w)).mean())(table)
+
+    arrays = *random((4096, 64), (4096, 64), (64, 64)), np.random.default_rng(0).integers(4096, size=(8, 32))
+    _, collectives = run(step, mesh_of(), arrays, [P(), P(BOTH), P(), P(BOTH)])
+    assert sum(map(sum, collectives.values())) < arrays[0].nbytes / 4
+
+
+@pytest.mark.parametrize("scans", [False, True])
+def test_sharded_weights_are_sent_and_the_batch_stays(scans):
+    """Nothing but the indices, or the forward pass, says how these activations lie."""
+
+    def loss(stack, table, tokens):
+        def layer(x, w):
+            return x + jnp.tanh(x @ w / 8), None
+
+        x = table[tokens]
+        return (lax.scan(layer, x, stack)[0] if scans else layer(x, stack[0].T)[0] ** 2).mean()
+
+    arrays = *random((2, 64, 64), (96, 64)), np.random.default_rng(0).integers(96, size=(16, 64))
+    run(jax.grad(loss), mesh_of(), arrays, [P(None, BOTH), P(), P(BOTH)])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_pointwise_convolutions_on_sharded_rows(dtype):
+    step = jax.grad(lambda x, w: jnp.square(jnp.tanh(layers.conv(x, w / 4))).sum(), (0, 1))
+    arrays = random((4, 16, 16, 16), (1, 1, 16, 32), dtype=dtype)
+    plans, _ = run(step, mesh_of(), arrays, [P("data", "model"), P()], tolerance=20 * np.finfo(dtype).eps)
+    assert fuses(plans)
+
+
+@pytest.mark.parametrize("generator", ["threefry2x32", "rbg", "unsafe_rbg", "legacy"])
+def test_a_key_for_each_example(generator):
+    def model(x, key, keys):
+        def noise(key, number):
+            return jax.random.normal(jax.random.split(jax.random.fold_in(key, number))[1], (64,))
+
+        numbers = jnp.arange(len(x))
+        each = jax.vmap(noise)(jax.random.split(key, len(x)), numbers) + jax.vmap(noise)(keys, numbers)
+        return jnp.tanh(x @ x[:64].T) + each + jax.vmap(noise, (None, 0))(key, numbers)
+
+    key = jax.random.PRNGKey(0) if generator == "legacy" else jax.random.key(0, impl=generator)
+    arrays = *random((128, 64)), key, jax.random.split(key, 128)
+    actual = ck.jit(model)(*put(mesh_of(), arrays, [P(BOTH), P(), P(BOTH)]))
+    assert layers.errors(actual, jax.jit(model)(*arrays)) < 1e-5
+
+
+def test_booleans_and_bits_across_devices():
+    def model(x, octets):
+        return jnp.tanh(x.T @ x), (x > 2).T @ (x > 2), lax.bitcast_convert_type(octets, np.int32)
+
+    def bitwise(x, octets):
+        return jnp.tanh(x.T @ x), jnp.bitwise_or.reduce(octets)
+
+    arrays = [*random((256, 64)), np.uint8([1, 2, 4, 8])]
+    sharded = put(mesh_of(), arrays, [P(BOTH), P(BOTH)])
+    jax.tree.map(np.testing.assert_array_equal, ck.jit(model)(*sharded)[1:], jax.jit(model)(*arrays)[1:])
+    assert ck.explain(ck.jit(bitwise), *sharded).unfused == ["reduce_or works across an axis that is sharded"]
+
+
 # Loops.
 
 

@@ -124,7 +124,7 @@ def _along(
 
 
 def _alike(shapes: Sequence[Shape], but: Iterable[int] = ()) -> set[int]:
-    """The leading axes that have one size in all the arrays, which are those of the first's rank."""
+    """The axes that have one size in all the arrays but the scalars."""
     arrays = [shape for shape in shapes if shape]
     return {axis for axis, sizes in enumerate(zip(*arrays, strict=False)) if len(set(sizes)) == 1} - set(but)
 
@@ -158,12 +158,22 @@ def _identity(equation: Equation, *shapes: Shape) -> Factors:
     )
 
 
-@_rule(
-    "bitcast_convert_type", "random_wrap", "random_unwrap", "random_split", "random_fold_in", "random_seed"
-)
+@_rule("bitcast_convert_type", "random_wrap", "random_unwrap", "random_seed")
 def _leading(equation: Equation, *shapes: Shape) -> Factors:
     """These add or take away trailing axes."""
-    return _along(equation, _alike(shapes), shapes)
+    return _along(equation, range(min(map(len, shapes))), shapes)
+
+
+@_rule("random_split", "random_fold_in")
+def _derived_keys(equation: Equation, *shapes: Shape) -> Factors | None:
+    """A scalar key may be folded with an array."""
+    rule = _leading if equation.primitive.name == "random_split" else _elementwise
+    return rule(equation, *shapes) if _is_threefry(equation) else None
+
+
+def _is_threefry(equation: Equation) -> bool:
+    """Only such keys are known to draw apart. A batch of `rbg` keys draws everything from its first."""
+    return str(jaxprs.dtypes(equation)[0]) == "key<fry>"
 
 
 # Views.
@@ -270,7 +280,8 @@ def _reduce(equation: Equation, x: Shape, _: Shape) -> Factors:
     def run(cut: Cut, x: jax.Array) -> list[jax.Array]:
         return [_ACROSS[name](own, cut.reduced) if cut.reduced else own for own in cut.bind(x)]
 
-    if name in _ACROSS:
+    is_bitwise = name in ("reduce_or", "reduce_and") and jaxprs.dtypes(equation)[0] != np.bool_
+    if name in _ACROSS and not is_bitwise:
         return Factors([range(len(x))], [kept], run, gives_terms=False)
     return Factors([[i if i in kept or name == "reduce_sum" else None for i in range(len(x))]], [kept])
 
@@ -288,22 +299,34 @@ def _dot(equation: Equation, *shapes: Shape) -> Factors:
 
 @_rule("conv_general_dilated")
 def _conv(equation: Equation, *shapes: Shape) -> Factors:
-    """Rows of an image are not cut: XLA exchanges their edges. With groups, a shard has whole ones."""
+    """With groups, a shard has whole ones."""
     parameters, grouping = equation.params, "feature_group_count"
     leading: Sequence[Names] = ("batch", "in"), ("out", "in"), ("batch", "out")
     if parameters["batch_group_count"] > 1:
         leading, grouping = (("group", "in"), ("group", "in"), (None, "group")), "batch_group_count"
     elif parameters[grouping] > 1:
         leading = ("batch", "group"), ("group", None), ("batch", "group")
+    spatial = [_spatial(equation, shapes, axis) for axis in range(len(shapes[0]) - 2)]
     *operands, result = (
-        list(map(dict(zip(order, names, strict=False)).get, range(len(order))))
-        for order, names in zip(parameters["dimension_numbers"], leading, strict=True)
+        [[*leading[i], *(names[i] for names in spatial)][place] for place in np.argsort(order)]
+        for i, order in enumerate(parameters["dimension_numbers"])
     )
 
     def run(cut: Cut, *operands: jax.Array) -> list[jax.Array]:
         return cut.bind(*operands, **{grouping: parameters[grouping] // cut.count("group")})
 
     return Factors(operands, [result], run, {"group": parameters[grouping]})
+
+
+def _spatial(equation: Equation, shapes: Sequence[Shape], axis: int) -> Names:
+    """A spatial axis in a convolution's three arrays. It is cut only if no shard needs another's edge."""
+    parameters = equation.params
+    orders = parameters["dimension_numbers"]
+    size, window, _ = (shape[order[2 + axis]] for shape, order in zip(shapes, orders, strict=True))
+    steps = [parameters[name][axis] for name in ("window_strides", "lhs_dilation", "rhs_dilation")]
+    if any(parameters["padding"][axis]) or max(steps) > 1 or window not in (1, size):
+        return None, None, None
+    return (axis, None, axis) if window == 1 else (axis, axis, None)
 
 
 @_rule(
@@ -444,8 +467,10 @@ def _dequantized(equation: Equation, floats: Shape, _: Shape, scales: Shape, __:
 
 
 @_rule("random_bits")
-def _random_bits(equation: Equation, keys: Shape, result: Shape) -> Factors:
+def _random_bits(equation: Equation, keys: Shape, result: Shape) -> Factors | None:
     """Threefry hashes each element's number, so that a device can draw its own shard."""
+    if not _is_threefry(equation):
+        return None
     is_numbered = (
         traces.draws_by_number(equation)
         and not keys

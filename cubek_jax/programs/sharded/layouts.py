@@ -215,8 +215,10 @@ class Layouts:
             shape = jaxprs.aval(atom).shape
             sent += _nbytes(atom, [math.prod(self.devices.shard_shape(shape, spec))] * bool(cut.reduced))
             sent += _nbytes(atom, self.devices.sent(shape, spec, self.spec(atom)))
-        # XLA would sooner send the indices and the rows that are looked up, than the table.
-        amounts = (sum(sent), len(sent)) if equation.primitive is lax.gather_p else (len(sent), sum(sent))
+        # XLA would sooner send the indices and their rows than a sharded table or its gradient.
+        adds_rows = equation.primitive is lax.scatter_add_p and any(self.spec(equation.outvars[0]))
+        is_lookup = equation.primitive is lax.gather_p or adds_rows
+        amounts = (sum(sent), len(sent)) if is_lookup else (len(sent), sum(sent))
         return *amounts, -self.devices.count(*cut.axes.values())
 
     # Equations with bodies.

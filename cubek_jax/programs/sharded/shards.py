@@ -123,15 +123,14 @@ class Devices:
 
 
 def summed(terms: Sequence[jax.Array], axes: Axes) -> list[jax.Array]:
-    """The sums of the devices' terms of one dtype, by one collective. A half type is added in f32."""
+    """The sums of the devices' terms of one dtype, by one collective. As in XLA, bf16 is sent as f32."""
     dtype, sizes = terms[0].dtype, [x.size for x in terms]
-    wide = [
-        lax.convert_element_type(x, dtypes.accumulator(dtype)) if dtypes.is_float(dtype) else x for x in terms
-    ]
+    wide = [x.astype(np.float32) if dtype == dtypes.BFLOAT16 else x for x in terms]
+    add_up = lax.pmax if dtype == np.bool_ else lax.psum
     if len(terms) == 1:
-        totals = [lax.psum(wide[0], axes)]
+        totals = [add_up(wide[0], axes)]
     else:
-        totals = list(lax.split(lax.psum(lax.concatenate([x.ravel() for x in wide], 0), axes), sizes))
+        totals = list(lax.split(add_up(lax.concatenate([x.ravel() for x in wide], 0), axes), sizes))
     return [total.reshape(x.shape).astype(dtype) for total, x in zip(totals, terms, strict=True)]
 
 

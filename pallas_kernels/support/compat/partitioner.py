@@ -1,6 +1,7 @@
 """Runs the propagation of Shardy, JAX's partitioner, on a program, and reads the shardings that it finds."""
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ Mesh = jax.sharding.Mesh | AbstractMesh
 Dimensions = list[tuple[str, ...]]  # The mesh axes that shard each axis of an array.
 _NUMBER = "cubek.number_"
 # Shardy has no rules for CHLO's ops, which XLA too expands first.
-_PIPELINE = "builtin.module(func.func(chlo-legalize-to-stablehlo),sdy-propagation-pipeline)"
+_PIPELINE = "builtin.module(symbol-dce,func.func(chlo-legalize-to-stablehlo),sdy-propagation-pipeline)"
 
 
 class Boundary(NamedTuple):
@@ -102,9 +103,65 @@ def propagated(
 
     with module.context:
         stablehlo.register_stablehlo_passes()
+        _as_xla_has_it((functions := ir.SymbolTable(module.operation))["main"].operation, functions)
         passmanager.PassManager.parse(_PIPELINE).run(module.operation)
         module.operation.walk(read)
     return found
+
+
+def _as_xla_has_it(operation: ir.Operation, functions: ir.SymbolTable) -> None:
+    """Rewrites an op, and those inside it, as XLA does first. Shardy's choices depend on a program's form."""
+    for inner in [each for region in operation.regions for block in region for each in block.operations]:
+        _as_xla_has_it(inner.operation, functions)
+    match operation.name:
+        case "func.call":
+            _put_in_line(operation, functions)
+        case "stablehlo.broadcast_in_dim":
+            _reshape_if_nothing_repeats(operation)
+        case "stablehlo.while":
+            _capture_invariants(operation)
+
+
+def _put_in_line(call: ir.Operation, functions: ir.SymbolTable) -> None:
+    """jaxlib's MLIR has the pass for this, but not the interfaces that it needs."""
+    callee = (
+        functions[ir.FlatSymbolRefAttr(call.attributes["callee"]).value].operation.clone(ip=False).operation
+    )
+    _as_xla_has_it(callee, functions)
+    (block,) = callee.regions[0].blocks
+    *body, end = block.operations
+    _replace(block.arguments, call.operands)
+    _replace(call.results, end.operands)
+    for each in body:
+        each.move_before(call)
+    call.erase()
+    callee.erase()
+
+
+def _reshape_if_nothing_repeats(broadcast: ir.Operation) -> None:
+    x, result = broadcast.operands[0], broadcast.result
+    axes = list(ir.DenseI64ArrayAttr(broadcast.attributes["broadcast_dimensions"]))
+    if math.prod(x.type.shape) == math.prod(result.type.shape) and axes == sorted(axes):
+        reshape = stablehlo.ReshapeOp(result.type, x, loc=broadcast.location, ip=ir.InsertionPoint(broadcast))
+        for name in set(broadcast.attributes) - {"broadcast_dimensions"}:
+            reshape.attributes[name] = broadcast.attributes[name]
+        _replace([result], reshape.results)
+        broadcast.erase()
+
+
+def _capture_invariants(loop: ir.Operation) -> None:
+    """Makes a loop read from outside what it only passes on."""
+    test, body = (region.blocks[0] for region in loop.regions)
+    *_, end = body.operations
+    for i, operand in enumerate(loop.operands):
+        if end.operands[i] == body.arguments[i]:
+            _replace([test.arguments[i], body.arguments[i]], [operand, operand])
+            end.operands[i] = body.arguments[i]
+
+
+def _replace(values: Iterable[ir.Value], others: Iterable[ir.Value]) -> None:
+    for value, other in zip(values, others, strict=True):
+        value.replace_all_uses_with(other)
 
 
 def _dimensions(sharding: "sdy.TensorShardingAttr") -> Dimensions | None:

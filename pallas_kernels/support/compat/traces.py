@@ -18,7 +18,7 @@ from pallas_kernels.support.compat.private import (
     sharding_impls,
     source_info_util,
 )
-from pallas_kernels.support.jaxprs import Atom, Aval, Equation, dtypes, is_understood, needed, read
+from pallas_kernels.support.jaxprs import Atom, Aval, Equation, is_understood, needed, read
 
 
 def is_staging() -> bool:
@@ -151,9 +151,9 @@ def runs_user_code(equation: Equation) -> bool:
 
 
 def draws_by_number(equation: Equation) -> bool:
-    """Whether `random_bits` gives Threefry's hash of each element's number, as it does by default."""
+    """Whether Threefry's `random_bits` gives the hash of each element's number, as it does by default."""
     with equation.ctx.manager:
-        return str(dtypes(equation)[0]) == "key<fry>" and config.threefry_partitionable.value
+        return config.threefry_partitionable.value
 
 
 def is_ordinary(aval: Aval) -> bool:
