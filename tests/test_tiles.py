@@ -127,6 +127,20 @@ def test_a_long_sum(stage_k):
     np.testing.assert_allclose(result, 1_000_000 * float(b[0, 0]), rtol=1e-5)
 
 
+def test_a_long_sum_in_a_chain(always_chained, free_tiles):
+    step = jax.grad(lambda w, x: jax.nn.relu(jnp.dot(x, w, precision="BF16_BF16_F32_X6")).sum())
+    w, x = np.ones((64, 64), np.float32), np.tile(np.linspace(0.5, 1, 64, dtype=np.float32), (65536, 1))
+    assert multiplies_tiles(step, w, x) == [True]
+    np.testing.assert_allclose(ck.jit(step)(w, x).T, np.tile(x[0] * len(x), (64, 1)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("algorithm", [*ERRORS, "TF32_TF32_F32"])
+def test_bytes_stay_exact_under_any_algorithm(algorithm):
+    a = np.full((4, 3001), 255, np.uint8)
+    with jax.default_matmul_precision(algorithm):
+        np.testing.assert_array_equal(ck.matmul(a, a.T), np.full((4, 4), 255 * 255 * 3001))
+
+
 @pytest.mark.parametrize(
     ("changes", "dtype", "message"),
     [

@@ -65,7 +65,7 @@ def _require_numbers(operands: Sequence[jax.Array], result: Aval, precision: Pre
     )
     sources = " and ".join(str(x.dtype) for x in operands)
     _require(floats or wraps, f"the kernels do not sum {sources} into {result.dtype}")
-    _require(is_met(precision, own), f"the kernels do not take the dot algorithm {precision}")
+    _require(is_met(precision, own), f"the kernels do not take the dot algorithm {precision} for {sources}")
 
 
 def _checked(windows: Sequence[Window]) -> tuple[Window, ...]:

@@ -99,7 +99,7 @@ UNFUSED: Backend[Cpu, Launcher] = Backend(
         Routine("reduction", Reduction, sweep.plan, sweep.cost, sweep.launch),
         Routine("elementwise", Elementwise, sweep.plan, sweep.cost, sweep.launch),
     ],
-    sums_in_f32=True,
+    takes_algorithms=True,
 )
 
 BACKEND: Backend[Cpu, Launcher] = dataclasses.replace(

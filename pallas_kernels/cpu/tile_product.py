@@ -5,6 +5,7 @@ for each run of segments that lie end to end in the right factor:
   for each panel:                                       the sums stay in tiles
     for each tile along k:                              the right factor streams from L2
       load, multiply and add
+    add the run's sums to those of earlier runs         on the vector units
 
 A tile's rows must lie evenly apart, and be whole cache lines long. Gathering makes them so, whatever the
 windows, the strides and the segments. A last tile along k that is short is copied and filled with zeros on
@@ -48,7 +49,7 @@ from pallas_kernels.problems import Array, dtypes
 Read = Callable[[Index, Index, int], jax.Array]  # Of a row, so many elements from a first.
 
 _RUN_TILES = 16  # Along k, in all planes. Two such rows of tiles take two thirds of L1.
-_UNROLL = 8  # Rows, in gathering.
+_UNROLL = 8  # Rows, in gathering and in adding.
 _LARGEST_BF16 = np.float32(jnp.finfo(jnp.bfloat16).max)
 
 # In cycles, from the throughputs and latencies in Intel's optimization manual. None has been measured.
@@ -97,8 +98,8 @@ def longest_run(partition: Partition) -> int:
 
 
 def longest_sum(partition: Partition) -> int:
-    """The elements along k that may be added to the same sums. Tiles go on from those, and not from zeros."""
-    return summation.LONG_RUN // 2 // len(pairs(partition.parts)) * tiles.WORDS * partition.unit
+    """The elements along k that may be added to the same sums, even if each run has only one tile."""
+    return summation.LONG_RUN // 2 * tiles.WORDS * partition.unit
 
 
 def _pitch(partition: Partition) -> int:
@@ -117,6 +118,7 @@ def scratch(*partitions: Partition) -> dict[str, Array]:
         "tiles": Array(tiles.SHAPE, dtypes.INT32),
         "gathered": Array((gathered,), instruction.factors[0]),
         "tail": Array((tail,), instruction.factors[1]),
+        "run": Array((max(each.rows * each.row_length for each in partitions),), partitions[0].dtype),
     }
 
 
@@ -136,6 +138,7 @@ class Worker(NamedTuple):
     tiles: Ref
     gathered: Ref
     tail: Ref
+    run: Ref
 
     @staticmethod
     def of(partition: Partition, refs: Refs) -> "Worker":
@@ -208,7 +211,7 @@ class Worker(NamedTuple):
 
         If `length` ends within a word, the rest of that must be zeros in `right`.
         """
-        partition, line, words = self.partition, self._line, steps(length, self.partition.unit)
+        line, words = self._line, steps(length, self.partition.unit)
         whole, rest = words // tiles.ROWS, words % tiles.ROWS
         is_short, tail = int32(length % self._depth) > 0, Panels(self.tail, 0, 0, tiles.ROWS * line)
 
@@ -232,25 +235,36 @@ class Worker(NamedTuple):
                 i = Traced(native.prefetch_queued(int32(i), int32(lines)))
                 self._step(i, own._replace(start=own.start + i * tiles.ROWS * line))
 
-            def each_sum(action: Callable[[Ref, int, Ref, Int32, int], None]) -> None:
-                for number, (i, j) in enumerate(self._places):
-                    start = (
-                        sums.start + panel * apart + i * tiles.ROWS * partition.row_length + j * tiles.WORDS
-                    )
-                    action(self.tiles, number, sums.ref, int32(start), partition.row_length)
-
             loops.each(rest, copy)  # It comes first, since a tile cannot be loaded from stores in flight.
-            lax.cond(
-                int32(sums.adds) == 0,
-                lambda: each_sum(lambda refs, number, *_: tiles.clear(refs, number)),
-                lambda: each_sum(tiles.load),
-            )
+            for number in range(len(self._places)):
+                tiles.clear(self.tiles, number)
             loops.each(whole, step)
             loops.when(int32(rest) > 0, lambda: self._step(whole, tail))
-            each_sum(tiles.store)
+            self._drain(sums._replace(start=sums.start + panel * apart))
 
         loops.when(is_short, clear_ends)
         loops.each(panels, add_panel)
+
+    def _drain(self, sums: Destination) -> None:
+        """Stores the tiles of sums, or adds them. Had they gone on from large sums, each step would round."""
+        width = self.partition.row_length
+
+        def store(ref: Ref, first: Index) -> None:
+            for number, (i, j) in enumerate(self._places):
+                tiles.store(
+                    self.tiles, number, ref, int32(first + i * tiles.ROWS * width + j * tiles.WORDS), width
+                )
+
+        def add_row(row: Index, _: None) -> None:
+            sums.ref[indexer(span(sums.start + row * width, width))] += self.run[
+                indexer(span(row * width, width))
+            ]
+
+        def add() -> None:
+            store(self.run, 0)
+            loops.loop(self.partition.rows, add_row, None, _UNROLL)
+
+        lax.cond(int32(sums.adds) == 0, lambda: store(sums.ref, sums.start), add)
 
     def _step(self, number: Index, right: Panels) -> None:
         """Adds the products of one tile along k. Each tile is loaded just before its first use."""

@@ -41,7 +41,7 @@ class Package(NamedTuple):
 
     kernel: bytes  # Its name, which ends in a hash of the others.
     object_code: bytes  # What `bundle` gives.
-    processor: bytes  # The triple, the features that the code may use, and then "amx" if it uses that.
+    processor: bytes  # The triple, the features that the code may use, and then "amx" if it may use that.
     runtime: bytes
 
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from pallas_kernels.errors import CompileError
-from pallas_kernels.native import amx, halves, memory, prefetching, subroutines, translate, values
+from pallas_kernels.native import amx, halves, memory, prefetching, subroutines, tiles, translate, values
 from pallas_kernels.native.affine import Affine
 from pallas_kernels.native.ir import ATTRIBUTES, Builder, Vec
 from pallas_kernels.native.memory import Ref
@@ -184,7 +184,7 @@ def _program(builder: Builder, call: Parameters, parallel: Sequence[int], option
         index = _shuffled(builder, index, programs)
         previous = builder.select(is_kept, _shuffled(builder, previous, programs), Vec("-1", "i64"))
     listed = ", ".join(map(str, [*arguments, sizes, index, previous]))
-    uses_amx = options.target.has_amx and _has(call, "multiply_tiles")
+    uses_amx = options.target.has_amx and _has(call, *tiles.PRIMITIVES)
     with amx.configured(builder) if uses_amx else contextlib.nullcontext():
         error = builder.effect(f"call ptr @body({listed})", "ptr")
     builder.do(f"ret {error}")
@@ -203,8 +203,8 @@ def _check_supported(call: Parameters, semantics: Sequence[str]) -> None:
             raise CompileError(f"indices are int32, so every axis must be shorter than 2^31, unlike {shape}")
 
 
-def _has(call: Parameters, primitive: str) -> bool:
-    return any(equation.primitive.name == primitive for equation in jaxprs.walk(call["jaxpr"]))
+def _has(call: Parameters, *primitives: str) -> bool:
+    return any(equation.primitive.name in primitives for equation in jaxprs.walk(call["jaxpr"]))
 
 
 def _poison_scratch(builder: Builder, call: Parameters, previous: Vec, nbytes: Vec) -> Vec:

@@ -45,13 +45,13 @@ class Routine(Generic[Taken, Device, Launcher]):
 class Backend(Generic[Device, Launcher]):
     """A backend's table of routines, and the dtypes that they take. `title` names it in messages.
 
-    If it `sums_in_f32`, it does so with all the digits of an f32, and so meets some dot algorithms.
+    If it `takes_algorithms`, those are the dot algorithms of `precision.is_met`.
     """
 
     title: str
     dtypes: Collection[np.dtype]
     routines: Sequence[Routine[Any, Device, Launcher]]
-    sums_in_f32: bool = False
+    takes_algorithms: bool = False
 
     def accepting(
         self, problem: Problem, blueprint: Blueprint | None, device: Device
@@ -66,10 +66,13 @@ class Backend(Generic[Device, Launcher]):
         """The dtype or precision that keeps the problem from every routine, if one does."""
         refused = [array.dtype for array in problems.arrays_of(problem) if array.dtype not in self.dtypes]
         if isinstance(problem, Product):
-            own = [array.dtype for array in (*problem.factors, problem.result)]
-            is_met = self.sums_in_f32 and precision.is_met(problem.precision, own)
+            own = [array.dtype for array in problem.factors]
+            own += [problem.result.dtype] * dtypes.is_float(problem.accumulator)
+            is_met = self.takes_algorithms and precision.is_met(problem.precision, own)
             if precision.is_algorithm(problem.precision) and not is_met:
-                return f"the {self.title} kernels do not take the dot algorithm {problem.precision}"
+                return (
+                    f"the {self.title} kernels do not take the dot algorithm {problem.precision} for {own[0]}"
+                )
             factors = [*filter(dtypes.is_float, self.dtypes), *dtypes.BYTES]
             refused += [factor.dtype for factor in problem.factors if factor.dtype not in factors]
         return f"the {self.title} kernels do not take {refused[0]}" if refused else None

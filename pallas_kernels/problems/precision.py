@@ -23,8 +23,9 @@ def is_algorithm(precision: Precision) -> bool:
 
 def is_met(precision: Precision, arrays: Iterable[np.dtype]) -> bool:
     """Whether the CPU's kernels are as precise as is asked, for factors and a result of these dtypes."""
-    are_narrow = set(arrays) <= {dtypes.FLOAT32, dtypes.BFLOAT16}
-    return not is_algorithm(precision) or (precision in _PARTS and are_narrow)
+    own = set(arrays)
+    are_narrow, are_exact = own <= {dtypes.FLOAT32, dtypes.BFLOAT16}, all(x.kind in "iu" for x in own)
+    return not is_algorithm(precision) or are_exact or (precision in _PARTS and are_narrow)
 
 
 def parts(precision: Precision, factors: Iterable[np.dtype], sums: np.dtype) -> int:

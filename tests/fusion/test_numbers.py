@@ -153,6 +153,14 @@ def test_a_program_can_measure_the_error_of_a_cast():
     np.testing.assert_allclose(layers.fused(function, x), function(x), rtol=1e-2)
 
 
+def test_bf16_that_becomes_a_subnormal_f16():
+    def model(x, y):
+        return (x * y).astype(np.float16)
+
+    x, y = jnp.linspace(1e-3, 0.1, 8192, dtype=BF16), jnp.full(8192, 1e-4, BF16)
+    np.testing.assert_allclose(ck.jit(model)(x, y), jax.jit(model)(x, y), rtol=2**-8, atol=2**-24)
+
+
 def test_the_gradient_of_flaxs_attention_in_bf16():
     from flax import linen
 

@@ -182,6 +182,10 @@ def test_vdpbf16ps_is_for_amd(target, gains):
     assert ("vdpbf16ps" in code_for(target, jnp.bfloat16)) == gains
 
 
+def test_a_products_sums_are_rounded_to_bf16_by_one_instruction():
+    assert "vcvtneps2bf16" in code_for(x86("sapphirerapids", AVX512), jnp.bfloat16)
+
+
 def test_a_forced_tile_of_bf16_pairs_takes_whole_fmas_on_intel():
     forced = ck.Blueprint((1, 16, 2), (4, 2, 1), (2, 2, 8))
     code = code_for(x86("sapphirerapids", AVX512), jnp.bfloat16, blueprint=forced)

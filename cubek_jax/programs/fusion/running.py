@@ -15,7 +15,7 @@ from cubek_jax.programs.fusion import graph as nodes
 from cubek_jax.programs.fusion import in_place, storing
 from cubek_jax.programs.fusion.graph import Graph, Node, in_order
 from cubek_jax.programs.fusion.kernels import Kernel
-from pallas_kernels.problems import dtypes, formula, sweep
+from pallas_kernels.problems import formula, sweep
 from pallas_kernels.problems.strided import Shape, cuts_of
 from pallas_kernels.support import jaxprs
 from pallas_kernels.support.compat import traces
@@ -87,7 +87,7 @@ def _shaped(value: Value, shape: Shape) -> Value:
 def _widens_rounded(node: Node) -> bool:
     source = node.operands[0]
     is_computed = source.dtype == _BF16.dtype and source.name not in ("", node.name)
-    return is_computed and node.name == "convert_element_type" and dtypes.is_float(node.dtype)
+    return is_computed and node.name == "convert_element_type" and node.dtype in (np.float32, np.float64)
 
 
 def _in_lax(node: Node, operands: Sequence[Value]) -> Value:
