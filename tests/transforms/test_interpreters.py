@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -149,6 +150,8 @@ def test_checking_modes(names, backend):
         return result, pullback(result)
 
     with contextlib.ExitStack() as stack:
+        gc.freeze()  # The check for leaked tracers collects garbage, and would walk what other tests left.
+        stack.callback(gc.unfreeze)
         for name in names:
             stack.enter_context(getattr(config, name)(MODES[name]))
         actual = step()
