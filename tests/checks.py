@@ -49,10 +49,6 @@ def assert_close(actual, expected, magnitude, terms, dtype):
     )
 
 
-# The newer emitters take half as long again over the hundreds of tiny loops of an interpreted kernel.
-_QUICK_XLA = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else {}
-
-
 def check(op, *arrays, backend="cpu", checked=True, gradients=True, dtype=None, **options):
     """Checks the shape, dtype and every element of `ck.<op>`, and of its VJP under a random cotangent."""
     dtype = np.dtype(dtype or options.get("out_dtype") or jnp.result_type(*arrays))
@@ -79,7 +75,7 @@ def check(op, *arrays, backend="cpu", checked=True, gradients=True, dtype=None, 
 
     with native.configure(checked=checked):
         if gradients:
-            result, indices, actual = jax.jit(with_gradients, compiler_options=_QUICK_XLA)(cotangent, *arrays)
+            result, indices, actual = jax.jit(with_gradients)(cotangent, *arrays)
         else:
             result, indices = function(*arrays)
     sizes = [max(x.size, 1) for x in (*arrays[:2], expected)]

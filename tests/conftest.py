@@ -4,6 +4,7 @@ import os
 
 import jax
 import pytest
+from jax._src import compiler
 
 from pallas_kernels import native
 from pallas_kernels.native import targets
@@ -21,6 +22,22 @@ def own_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("home")
     shared = folder.parents[1] if "PYTEST_XDIST_WORKER" in os.environ else folder
     os.environ.update(CUBEK_CACHE_DIR=str(shared), CUBEK_TUNING_FILE=str(folder / "tuning.json"))
+
+
+@pytest.fixture(autouse=True)
+def quick_xla(request, monkeypatch):
+    """XLA's older emitters compile tiny loops sooner. Tests that depend on XLA's digits keep the default."""
+
+    def options(*args, env_options_overrides=None, **kwargs):
+        own = {"xla_cpu_use_fusion_emitters": False, **(env_options_overrides or {})}
+        return default(*args, env_options_overrides=own, **kwargs)
+
+    default = compiler.get_compile_options
+    looks_at_xla = (
+        request.path.parent.name in ("fusion", "native") or "optimizing_xla" in request.fixturenames
+    )
+    if jax.__version_info__ < (0, 11) and not looks_at_xla:
+        monkeypatch.setattr(compiler, "get_compile_options", options)
 
 
 @pytest.fixture
