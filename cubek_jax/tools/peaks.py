@@ -23,7 +23,6 @@ class Peak:
 
     flops: float
     bandwidth: float
-    cores: int
 
     def __str__(self) -> str:
         return f"peaks of {self.flops / 1e9:.0f} GFLOP/s and {self.bandwidth / 1e9:.0f} GB/s"
@@ -55,4 +54,4 @@ def peak() -> Peak:
         return min(timeit.repeat(lambda: jax.block_until_ready(run(x)), number=1, repeat=12))
 
     flops = 2 * _PROGRAMS * _TRIPS * width / seconds(multiply, 1, width)
-    return Peak(flops, 4 * _PROGRAMS * (_TRIPS // 2) * _ROW / seconds(read, _TRIPS // 2, _ROW), device.cores)
+    return Peak(flops, 4 * _PROGRAMS * (_TRIPS // 2) * _ROW / seconds(read, _TRIPS // 2, _ROW))

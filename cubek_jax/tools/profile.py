@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from cubek_jax.tools import summary
+from pallas_kernels import native
 from pallas_kernels.native import ffi
 from pallas_kernels.problems.geometry import cdiv
 from pallas_kernels.support.compat import jits, lowerings
@@ -178,7 +179,7 @@ def _timings(events: Sequence[_Event], instructions: Mapping[str, Timing], steps
         yield Timing(
             *label,
             cdiv(len(calls), steps * devices),
-            sum(seconds) / steps / min(devices, _peak().cores),
+            sum(seconds) / steps / min(devices, native.settings().target.device.cores),
             sum(flops) // steps,
             sum(nbytes) // steps,
         )

@@ -70,8 +70,9 @@ class Quantization:
 
     def pieces(self, shape: tuple[int, ...], axis: int) -> int:
         """The most equal parts, of whole bytes and blocks, that an axis of the array can be cut into."""
-        units = {len(shape) - 1: self.per_byte}, {self.axis % len(shape): self.block_size or 1}
-        unit = math.lcm(*(own.get(axis, 1) for own in units))
+        byte = self.per_byte if axis == len(shape) - 1 else 1
+        block = (self.block_size or 1) if axis == self.axis % len(shape) else 1
+        unit = math.lcm(byte, block)
         return 1 if shape[axis] % unit else shape[axis] // unit
 
     def decode(self, top: jax.Array) -> jax.Array:

@@ -1,5 +1,6 @@
 """Reading jaxprs, in the same way on every supported JAX."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, cast
@@ -64,7 +65,12 @@ def has_effects(program: Equation | Jaxpr) -> bool:
     return any(type(effect).__name__ != "NamedAxisEffect" for effect in program.effects)
 
 
-def has_64_bits(jaxpr: Jaxpr) -> bool:
+def x64_for(jaxpr: Jaxpr) -> contextlib.AbstractContextManager[None]:
+    """Turns on 64-bit types if a program has any. It may have been traced under another setting."""
+    return jax.enable_x64(jax.enable_x64.value or _has_64_bits(jaxpr))
+
+
+def _has_64_bits(jaxpr: Jaxpr) -> bool:
     atoms = (atom for equation in walk(jaxpr) for atom in (*equation.invars, *equation.outvars))
     found = {getattr(atom.aval, "dtype", None) for atom in atoms}
     return not found.isdisjoint(map(np.dtype, (np.float64, np.int64, np.uint64)))

@@ -58,3 +58,17 @@ def agree_on(function, *arrays, **options):
             ref[...] = result
 
     agree(kernel, *arrays, out_shape=[like(s.shape, s.dtype) for s in shapes], **options)
+
+
+def elementwise(function, *arrays, block):
+    """The kernel and the call's options for a function of blocks of one-dimensional arrays."""
+    shapes = jax.tree.leaves(jax.eval_shape(function, *arrays))
+    spec = pl.BlockSpec((block,), lambda i: (i,))
+
+    def kernel(*refs):
+        results = jax.tree.leaves(function(*(ref[...] for ref in refs[: len(arrays)])))
+        for ref, result in zip(refs[len(arrays) :], results, strict=True):
+            ref[...] = result
+
+    specs = {"in_specs": [spec] * len(arrays), "out_specs": [spec] * len(shapes)}
+    return kernel, {"out_shape": shapes, "grid": (pl.cdiv(arrays[0].shape[0], block),), **specs}

@@ -10,7 +10,6 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import pallas as pl
 
 import cubek_jax as ck
 from pallas_kernels import native
@@ -18,7 +17,7 @@ from pallas_kernels.native import machine_code, system, targets
 from pallas_kernels.planning import device, instructions, tuning
 from tests import checks
 from tests.native.assembly import called, matmul_assembly
-from tests.native.kernels import like, lower, random, run
+from tests.native.kernels import elementwise, like, lower, random, run
 
 X86, ARM, MAC = targets.SSE.triple, targets.NEON.triple, "arm64-apple-darwin24.1.0"
 SSE4 = "64bit sse sse2 sse3 ssse3 sse4.1 sse4.2"
@@ -39,20 +38,6 @@ def x86(cpu, names, hidden=""):
 def code_for(target, dtype, **options):
     with native.configure(target=target):
         return matmul_assembly(like((64, 128), dtype), like((128, 64), dtype), **options)
-
-
-def elementwise(function, *arrays, block):
-    """The kernel and the call's options for a function of blocks of one-dimensional arrays."""
-    shapes = jax.tree.leaves(jax.eval_shape(function, *arrays))
-    spec = pl.BlockSpec((block,), lambda i: (i,))
-
-    def kernel(*refs):
-        results = jax.tree.leaves(function(*(ref[...] for ref in refs[: len(arrays)])))
-        for ref, result in zip(refs[len(arrays) :], results, strict=True):
-            ref[...] = result
-
-    specs = {"in_specs": [spec] * len(arrays), "out_specs": [spec] * len(shapes)}
-    return kernel, {"out_shape": shapes, "grid": (pl.cdiv(arrays[0].shape[0], block),), **specs}
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from jax import lax
 from jax.experimental import pallas as pl
 
-from tests.native.kernels import agree_on, like, random, run
+from tests.native.kernels import agree_on, elementwise, like, random, run
 
 pytestmark = pytest.mark.short
 
@@ -149,16 +149,9 @@ def test_transcendentals_are_within_a_few_ulps(name, dtype):
     assert close.all(), (x[~close], result[~close], expected[~close])
 
 
-def on_each(function, x, dtype):
-    """Runs a function on blocks of a long vector."""
-
-    def kernel(x_ref, out_ref):
-        out_ref[...] = function(x_ref[...])
-
-    spec = pl.BlockSpec((64,), lambda i: (i,))
-    return run(
-        kernel, x, grid=(len(x) // 64,), in_specs=[spec], out_specs=spec, out_shape=like(x.shape, dtype)
-    )[0]
+def on_each(function, x):
+    kernel, call = elementwise(function, x, block=64)
+    return run(kernel, x, **call)[0]
 
 
 EVERY_BF16 = np.arange(1 << 16, dtype=np.uint16).view(jnp.bfloat16)
@@ -176,7 +169,7 @@ EVERY_BF16 = np.arange(1 << 16, dtype=np.uint16).view(jnp.bfloat16)
 def test_an_activation_of_every_bf16_is_nearly_the_nearest(function, exact):
     with np.errstate(all="ignore"):
         result, wanted = (
-            on_each(function, EVERY_BF16, jnp.bfloat16).astype(float),
+            on_each(function, EVERY_BF16).astype(float),
             exact(EVERY_BF16.astype(float)),
         )
         last_place = 2.0 ** (np.floor(np.log2(abs(wanted))) - 7)
@@ -188,7 +181,7 @@ def test_an_activation_of_every_bf16_is_nearly_the_nearest(function, exact):
 def test_narrowing_to_bf16_rounds_ties_to_even_and_keeps_every_nan(low_bits):
     x = (np.arange(1 << 16, dtype=np.uint32) << 16 | low_bits).view(np.float32)
     with np.errstate(all="ignore"):
-        result = on_each(lambda x: x.astype(jnp.bfloat16).astype(np.float32), x, np.float32)
+        result = on_each(lambda x: x.astype(jnp.bfloat16).astype(np.float32), x)
         np.testing.assert_array_equal(result, x.astype(jnp.bfloat16).astype(np.float32))
 
 

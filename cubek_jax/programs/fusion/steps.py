@@ -36,8 +36,7 @@ def fusing(
 def _fused(
     jaxpr: Jaxpr, liberties: Liberties, launch: fused.Launch, turn: Turn, *arguments: jax.Array
 ) -> Sequence[jax.Array]:
-    # The program may have been traced, as a whole or in part, under another setting than the present one.
-    with jax.enable_x64(jax.enable_x64.value or jaxprs.has_64_bits(jaxpr)), traces.one_traceback():
+    with jaxprs.x64_for(jaxpr), traces.one_traceback():
         absorbing.absorb(graph := widening.widened(reading.read(jaxpr, liberties)))
         if launch is not fused.describe:
             capturing.precompute(graph, capturing.evaluated)

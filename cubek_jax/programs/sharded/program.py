@@ -33,7 +33,7 @@ def divided(jaxpr: Jaxpr, boundary: Boundary) -> Divided:
     """The same program, whose marked parts each device runs on its own shards."""
     try:
         mesh = _mesh(jaxpr, boundary)
-        with jax.enable_x64(jax.enable_x64.value or jaxprs.has_64_bits(jaxpr)):
+        with jaxprs.x64_for(jaxpr):
             flat, devices = flattening.flattened(jaxprs.pruned(jaxpr)), Devices(dict(mesh.shape))
             specs = propagation.specs(flat, boundary, devices) if mesh.size > 1 else {}
             program = _Program(mesh, Layouts(flat, specs, devices), [])
@@ -55,7 +55,7 @@ def _mesh(jaxpr: Jaxpr, boundary: Boundary) -> Mesh:
 @traces.own_settings()
 def without_mesh(jaxpr: Jaxpr, liberties: Liberties) -> Jaxpr | None:
     """A marked program that is one device's already, with no mesh in its types. None if they say more."""
-    with jax.enable_x64(jax.enable_x64.value or jaxprs.has_64_bits(jaxpr)):
+    with jaxprs.x64_for(jaxpr):
         flat = flattening.flattened(jaxpr, liberties)
         if any(equation.primitive.name == "shard_map" for equation in jaxprs.walk(flat)):
             return None

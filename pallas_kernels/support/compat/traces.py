@@ -125,8 +125,7 @@ def is_plain(equation: Equation) -> bool:
 
 def is_annotated(equation: Equation) -> bool:
     """Whether it tells XLA more than what to compute: metadata, where to run, a sharding or a layout."""
-    context, parameters = equation.ctx, equation.params
-    place = getattr(context, "compute_type", None) or getattr(context, "compute_on_context_manager", None)
+    context, parameters, place = equation.ctx, equation.params, _place(equation)
     if equation.primitive is not pjit.jit_p:
         return bool(place or context.xla_metadata)
     shardings = *parameters["in_shardings"], *parameters["out_shardings"]
@@ -137,12 +136,17 @@ def is_annotated(equation: Equation) -> bool:
 
 def is_placed(equation: Equation) -> bool:
     """Whether it tells XLA where to run, or an array's memory or layout. A sharding does not count."""
-    context, parameters = equation.ctx, equation.params
-    place = getattr(context, "compute_type", None) or getattr(context, "compute_on_context_manager", None)
+    parameters, place = equation.params, _place(equation)
     layouts = *parameters.get("in_layouts", ()), *parameters.get("out_layouts", ()), parameters.get("layout")
     return bool(
         place or any(layouts) or (equation.primitive.name == "device_put" and any(parameters["devices"]))
     )
+
+
+def _place(equation: Equation) -> object:
+    """Where `compute_on` asks for it to run, under whichever name this JAX keeps that."""
+    context = equation.ctx
+    return getattr(context, "compute_type", None) or getattr(context, "compute_on_context_manager", None)
 
 
 def runs_user_code(equation: Equation) -> bool:
